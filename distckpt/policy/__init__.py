@@ -1,0 +1,1 @@
+"""Decisions as pure functions: what to keep and when to save."""

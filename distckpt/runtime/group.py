@@ -1,0 +1,56 @@
+"""Who takes part in a checkpoint: one process, a torch.distributed group, or XLA replicas."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from distckpt.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    store: dist.Store | None = None
+    """Reaches all ranks; None if there is only one. It is cloned before use."""
+    flush: Callable[[], None] = lambda: None
+    """Runs the device work that is still pending, which other ranks may be waiting for."""
+
+
+def find_group(process_group: dist.ProcessGroup | None, distributed: bool, timeout: float) -> Group:
+    """The group that the calling thread belongs to."""
+    if not distributed:
+        return Group()
+    if process_group is None and "torch_xla" in sys.modules:
+        from distckpt.runtime import xla
+
+        if (group := xla.find_group(timeout)) is not None:
+            return group
+    if dist.is_available() and dist.is_initialized():
+        return _torch_group(process_group)
+    launched = os.environ.get("WORLD_SIZE", "").strip()
+    if launched.isdecimal() and int(launched) > 1:
+        raise CheckpointError(
+            f"WORLD_SIZE is {launched}, but there is no process group, so every process would act as rank 0. "
+            "Call torch.distributed.init_process_group() or create the Accelerator first "
+            "(Accelerator(cpu=True) for several CPU processes), or pass distributed=False "
+            "if this process checkpoints alone."
+        )
+    return Group()
+
+
+def _torch_group(process_group: dist.ProcessGroup | None) -> Group:
+    rank = dist.get_rank(process_group)
+    if rank < 0:
+        raise ValueError(f"rank {dist.get_rank()} is not in process_group; only its members may use it.")
+    size = dist.get_world_size(process_group)
+    if size == 1:
+        return Group()
+    members = process_group or dist.group.WORLD
+    assert members is not None
+    return Group(rank, size, members.get_group_store())

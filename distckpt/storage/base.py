@@ -1,0 +1,124 @@
+"""What the rest of distckpt may ask of a place that holds files.
+
+Paths are relative to the storage's own directory and use "/"; "" is that directory. Every method
+retries passing faults itself, and raises `StorageError` for what remains. Nothing is cached.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from distckpt.errors import StorageError
+
+Content = Callable[[], Iterable[bytes | memoryview]]
+"""Yields a file's bytes from the start, and is called again for each retry.
+
+A buffer is valid only until the next one is asked for. What it raises passes through unchanged.
+"""
+
+Span = tuple[int, int]
+"""The bytes from `start` up to, not including, `end`."""
+
+
+class MissingFileError(StorageError):
+    """The storage answered, and the file is not there or ends before the bytes asked for."""
+
+
+class StorageFullError(StorageError):
+    """The disk or the quota is full."""
+
+
+class Listing(NamedTuple):
+    """The names directly inside a directory. A symbolic link counts as what it points to."""
+
+    directories: list[str]
+    files: list[str]
+
+
+class FileInfo(NamedTuple):
+    size: int
+    modified: float | None
+    """Seconds since the epoch, where the storage says."""
+
+
+class Reader(Protocol):
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill all of `buffer` from `offset` on, or raise `MissingFileError`."""
+
+
+class Storage(ABC):
+    """A directory, local or behind a URL. Safe to use from several threads."""
+
+    parallel_files: int = 1
+    """How many files are worth reading or writing at once."""
+
+    syncs_late: bool = False
+    """Whether written files reach their real home only later, as on Google Drive."""
+
+    on_progress: Callable[[], None] = staticmethod(lambda: None)
+    """Called, from any thread, whenever an operation or a part of a long one has succeeded."""
+
+    @abstractmethod
+    def url(self, path: str = "") -> str:
+        """The absolute path or URL to show users, free of credentials."""
+
+    @abstractmethod
+    def listing(self, path: str = "") -> Listing:
+        """What a directory holds now; nothing, if it does not exist."""
+
+    @abstractmethod
+    def walk(self, path: str) -> dict[str, FileInfo]:
+        """Every file at any depth below a directory, by its path relative to that directory.
+
+        Links inside it to other directories are not entered. Empty if it does not exist.
+        """
+
+    @abstractmethod
+    def free_bytes(self) -> int | None:
+        """The space left, or None where the storage does not report a figure that can be trusted."""
+
+    @abstractmethod
+    def make_directory(self, path: str) -> None:
+        """Create a directory and its missing parents, durably. It may exist already."""
+
+    @abstractmethod
+    def sync_directory(self, path: str) -> None:
+        """Make the files created in, and removed from, a directory survive a power cut."""
+
+    @abstractmethod
+    def write(self, path: str, content: Content, size: int) -> None:
+        """Stream `size` bytes to a file, front to back, and sync them. Its directory must exist.
+
+        The file's name is durable only after `sync_directory`. A failure leaves no partial file.
+        """
+
+    @abstractmethod
+    def publish(self, path: str, content: Content, size: int | None = None) -> None:
+        """Create or replace a file durably and in one step: readers see the old one or all of the new."""
+
+    @abstractmethod
+    def duplicate(self, source: str, path: str) -> bool:
+        """Hard-link a file or copy it server-side. False, with nothing created, if neither can be done."""
+
+    @abstractmethod
+    def read(self, path: str, limit: int) -> bytes:
+        """A whole file, or its first `limit` bytes if it is longer."""
+
+    @abstractmethod
+    def open(self, path: str, spans: Sequence[Span]) -> AbstractContextManager[Reader]:
+        """Open a file for one thread to read. `spans`, ascending, is what it will need, for read-ahead."""
+
+    @abstractmethod
+    def remove(self, paths: Sequence[str]) -> None:
+        """Remove files; those already gone are fine. Removes a link itself, and never goes through one."""
+
+    @abstractmethod
+    def remove_directory(self, path: str) -> None:
+        """Remove a directory with the empty directories and links in it. Any file, and its folder, stays."""
+
+    @abstractmethod
+    def unlink_if_link(self, path: str) -> bool:
+        """If `path` is a symbolic link, remove the link alone and return True."""

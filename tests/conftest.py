@@ -1,0 +1,22 @@
+import os
+
+# Set before any import that reads them: nothing may look for a metadata server or leave loopback.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    PJRT_DEVICE="CPU",
+    TPU_SKIP_MDS_QUERY="1",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+    TOKENIZERS_PARALLELISM="false",
+)
+
+# Imported once here, so that forked ranks start at once.
+import torch
+import torch._dynamo
+import torch.distributed.checkpoint
+import torch.distributed.fsdp
+from hypothesis import settings
+
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
