@@ -66,6 +66,14 @@ class Storage(ABC):
         """The absolute path or URL to show users, free of credentials."""
 
     @abstractmethod
+    def blocking_file(self) -> str | None:
+        """The URL of a file that stands where this directory, or one of its parents, should be."""
+
+    @abstractmethod
+    def exists(self) -> bool:
+        """Whether this directory is there. On an object store, whether anything lies below it."""
+
+    @abstractmethod
     def listing(self, path: str = "") -> Listing:
         """What a directory holds now; nothing, if it does not exist."""
 

@@ -1,0 +1,288 @@
+"""A directory in the file system: a disk, NFS, a FUSE mount or Google Drive."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from functools import cached_property, partial
+
+from distckpt.storage import drive, posix
+from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span
+from distckpt.storage.posix import ABSENT, UNSUPPORTED, ignoring
+from distckpt.storage.retry import FaultError, Kind, RetryingStorage, checked, diagnose
+
+TEMPORARY_PREFIX = ".distckpt-tmp-"
+
+_NO_RENAME = UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.EEXIST}
+_READ_AT_ONCE = 64 << 20
+
+
+class LocalStorage(RetryingStorage):
+    def __init__(self, root: str) -> None:
+        self._root = root
+
+    @cached_property
+    def syncs_late(self) -> bool:  # type: ignore[override]
+        return drive.holds(self._root)
+
+    def url(self, path: str = "") -> str:
+        return os.path.join(self._root, checked(path)) if path else self._root
+
+    def blocking_file(self) -> str | None:
+        def look() -> str | None:
+            path, found = _nearest_existing(self._root)
+            return None if stat.S_ISDIR(found.st_mode) else path
+
+        return self._run("reach", "", look)
+
+    def exists(self) -> bool:
+        found = self._run("reach", "", partial(posix.status, self._root))
+        return found is not None and stat.S_ISDIR(found.st_mode)
+
+    def listing(self, path: str = "") -> Listing:
+        def look() -> Listing:
+            found = Listing([], [])
+            for entry in posix.entries(self.url(path)):
+                if entry.is_symlink() and posix.status(entry.path) is None:
+                    continue
+                (found.directories if entry.is_dir() else found.files).append(entry.name)
+            return found
+
+        return self._run("list", path, look)
+
+    def walk(self, path: str) -> dict[str, FileInfo]:
+        def look() -> dict[str, FileInfo]:
+            files = {}
+            pending = [("", self.url(path))]
+            while pending:
+                prefix, directory = pending.pop()
+                for entry in posix.entries(directory):
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append((f"{prefix}{entry.name}/", entry.path))
+                    elif (found := posix.status(entry.path)) and not stat.S_ISDIR(found.st_mode):
+                        files[prefix + entry.name] = FileInfo(found.st_size, found.st_mtime)
+            return files
+
+        return self._run("list", path, look)
+
+    def free_bytes(self) -> int | None:
+        if self.syncs_late:
+            return None  # the figure is that of the VM's cache, not of the account's quota
+        try:
+            space = os.statvfs(_nearest_existing(self._root)[0])
+        except OSError:
+            return None
+        if space.f_blocks <= 0 or space.f_frsize <= 0 or not 0 <= space.f_bavail <= space.f_blocks:
+            return None
+        return space.f_bavail * space.f_frsize
+
+    def make_directory(self, path: str) -> None:
+        chain = [self.url(path)]
+        existing, _ = self._retry("create", path, partial(_nearest_existing, chain[0]))
+        while existing not in (chain[-1], parent := os.path.dirname(chain[-1])):
+            chain.append(parent)
+
+        def create() -> None:
+            for directory in reversed(chain):
+                if not os.path.isdir(directory):
+                    os.makedirs(directory, exist_ok=True)
+                # Even if it was there: whoever made it may have died before syncing it.
+                posix.sync_directory(os.path.dirname(directory))
+
+        self._run("create", path, create)
+
+    def sync_directory(self, path: str) -> None:
+        self._run("sync", path, partial(posix.sync_directory, self.url(path)))
+
+    def write(self, path: str, content: Content, size: int) -> None:
+        with self._removed_on_failure(self.url(path)):
+            self._run("write", path, partial(self._write, self.url(path), content, size))
+
+    def publish(self, path: str, content: Content, size: int | None = None) -> None:
+        target = self.url(path)
+        if self._retry("write", path, partial(posix.is_link, target)):
+            target = os.path.realpath(target)
+        if not self._retry("write", path, partial(self._publish_by_rename, target, content, size)):
+            with self._removed_on_failure(target):
+                self._retry("write", path, partial(self._write, target, content, size))
+        # No progress is reported from here on: an error from it would deny what has happened.
+        self._retry("sync", path, partial(posix.sync_directory, os.path.dirname(target)))
+
+    def _publish_by_rename(self, target: str, content: Content, size: int | None) -> bool:
+        """False, with nothing created, if there is no rename and no old file to protect."""
+        temporary = os.path.join(os.path.dirname(target), TEMPORARY_PREFIX + os.urandom(8).hex())
+        old = posix.status(target)
+        # Created with the old permissions, so that a private file's content is never exposed.
+        mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)
+        with self._removed_on_failure(temporary):
+            posix.write_file(temporary, self._buffers(content, size), self._progress, mode)
+            if old is not None:
+                with suppress(OSError):
+                    os.chmod(temporary, mode)
+            self._progress()
+            with ignoring(_NO_RENAME):
+                os.replace(temporary, target)
+                return True
+            self._unlink(temporary)
+        if old is not None:
+            raise FaultError(
+                Kind.LASTING,
+                "it exists, and this file system refuses the rename that would replace it safely; "
+                "remove it first or choose another name",
+            )
+        return False
+
+    def _write(self, target: str, content: Content, size: int | None) -> None:
+        posix.write_file(target, self._buffers(content, size), self._progress)
+
+    @contextmanager
+    def _removed_on_failure(self, target: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):
+                self._unlink(target)
+            raise
+
+    def duplicate(self, source: str, path: str) -> bool:
+        old, new = self.url(source), self.url(path)
+
+        def link() -> bool:
+            try:
+                if posix.is_link(old):
+                    return False  # the copy has to outlive whatever the link points to
+                os.link(old, new)
+            except FileExistsError:
+                return os.path.samefile(old, new)  # an attempt whose reply was lost
+            except OSError as error:
+                # Some FUSE mounts answer EIO to every link, and writing the file is always an option.
+                if diagnose(error).kind is Kind.FULL:
+                    raise
+                return False
+            return True
+
+        return self._run("link", path, link)
+
+    def read(self, path: str, limit: int) -> bytes:
+        def attempt() -> bytes:
+            try:
+                descriptor, size = posix.open_to_read(self.url(path))
+            except OSError as error:
+                if error.errno in ABSENT:
+                    raise FaultError(Kind.MISSING, "no such file") from None
+                raise
+            try:
+                pieces, left = [], limit
+                while left and (piece := os.read(descriptor, min(left, max(size, 4096)))):
+                    pieces.append(piece)
+                    left -= len(piece)
+                return b"".join(pieces)
+            finally:
+                os.close(descriptor)
+
+        return self._run("read", path, attempt)
+
+    def open(self, path: str, spans: Sequence[Span]) -> AbstractContextManager[Reader]:
+        return closing(_FileReader(self, path))
+
+    def remove(self, paths: Sequence[str]) -> None:
+        def attempt(path: str) -> None:
+            if not self._behind_link(path):
+                self._unlink(self.url(path))
+
+        for path in paths:
+            self._run("remove", path, partial(attempt, path))
+
+    def _unlink(self, target: str) -> None:
+        with ignoring(ABSENT):
+            if self.syncs_late:
+                # Drive moves a removed file to its bin, where it still counts against the quota.
+                found = os.lstat(target)
+                if stat.S_ISREG(found.st_mode) and found.st_nlink <= 1 and found.st_size:
+                    with ignoring({errno.EACCES}):
+                        os.close(os.open(target, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW))
+            os.unlink(target)
+
+    def remove_directory(self, path: str) -> None:
+        def attempt() -> None:
+            if self._behind_link(path) or self._unlink_if_link(path):
+                return
+            directories = [self.url(path)]
+            for directory in directories:
+                for entry in posix.entries(directory):
+                    if entry.is_symlink():
+                        self._unlink(entry.path)
+                    elif entry.is_dir():
+                        directories.append(entry.path)
+            for directory in reversed(directories):
+                with ignoring(ABSENT | {errno.ENOTEMPTY, errno.EEXIST}):
+                    os.rmdir(directory)
+
+        self._run("remove", path, attempt)
+
+    def unlink_if_link(self, path: str) -> bool:
+        return self._run("remove", path, lambda: not self._behind_link(path) and self._unlink_if_link(path))
+
+    def _unlink_if_link(self, path: str) -> bool:
+        if linked := posix.is_link(self.url(path)):
+            self._unlink(self.url(path))
+        return linked
+
+    def _behind_link(self, path: str) -> bool:
+        while path := os.path.dirname(path):
+            if posix.is_link(self.url(path)):
+                return True
+        return False
+
+
+class _FileReader:
+    """Opens its file at the first read, and again after each fault."""
+
+    def __init__(self, storage: LocalStorage, path: str) -> None:
+        self._storage = storage
+        self._path = path
+        self._target = storage.url(path)
+        self._descriptor: int | None = None
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        if not buffer.nbytes:
+            return
+        buffer = buffer.cast("B")
+        for start in range(0, len(buffer), _READ_AT_ONCE):
+            piece = buffer[start : start + _READ_AT_ONCE]
+            try:
+                self._fill(offset + start, piece)  # spares 50,000 tiny tensors the retry machinery
+            except (OSError, FaultError):
+                self._storage._retry("read", self._path, partial(self._fill, offset + start, piece))
+            self._storage.on_progress()
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        end = offset + len(buffer)
+        try:
+            if self._descriptor is None:
+                self._descriptor, self._size = posix.open_to_read(self._target)
+            while buffer:
+                if end > self._size or not (count := os.preadv(self._descriptor, [buffer], offset)):
+                    raise FaultError(Kind.UNSEEN, f"it ends before byte {end}")
+                buffer, offset = buffer[count:], offset + count
+        except (OSError, FaultError) as error:
+            self.close()
+            if isinstance(error, OSError) and error.errno in ABSENT:
+                raise posix.unseen(self._target, "no such file") from None
+            raise
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with suppress(OSError):
+                os.close(descriptor)
+
+
+def _nearest_existing(path: str) -> tuple[str, os.stat_result]:
+    """The path or its closest parent that exists. A link that leads nowhere is reported as a link."""
+    while (found := posix.status(path) or posix.status(path, follow=False)) is None:
+        path = os.path.dirname(path)
+    return path, found

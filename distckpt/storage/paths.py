@@ -1,0 +1,139 @@
+"""From what users type to a storage, refusing paths of the wrong kind before anything is written."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from distckpt.errors import CheckpointPathError
+from distckpt.storage import drive
+from distckpt.storage.base import Storage
+from distckpt.storage.credentials import without_credentials
+from distckpt.storage.local import LocalStorage
+
+_URL = re.compile(r"((?:[a-z][a-z0-9+._-]*::)*[a-z][a-z0-9+._-]+)://(.*)", re.IGNORECASE | re.DOTALL)
+# Path drops a URL's second slash, and resolve() or abspath() then put a directory before it.
+_MANGLED = re.compile(
+    r"(?:([a-z][a-z0-9+]+)|.*/(s3a?|gs|gcs|abfss?|az|hdfs|hf|oss|s?ftp|https?)):/(.*)",
+    re.IGNORECASE | re.DOTALL,
+)
+_WEIGHTS = re.compile(
+    r"(.+?)\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|npz|npy|h5|onnx|gguf|msgpack|(?:pth|pt)\.tar)",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def open_directory(location: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Storage:
+    """The storage for a local path or an fsspec URL. Creates nothing and contacts nothing."""
+    return _open(*_parse(location), options)
+
+
+def require_directory(storage: Storage, *, for_writing: bool) -> None:
+    """Refuse a place that is not, and could not become, a directory of checkpoints."""
+    url = storage.url()
+    if for_writing:
+        _require_drive_mounted(storage)
+    if (file := storage.blocking_file()) is not None:
+        problem = f"is {_describe(file)}" if file == url else f"lies under {file}, which is {_describe(file)}"
+        raise CheckpointPathError(
+            f"{url} {problem}, but checkpoints need a directory. "
+            f"Use one such as {_directory_beside(file)}{url[len(file) :]}."
+        )
+    if for_writing and _WEIGHTS.fullmatch(url.rpartition("/")[2]) and not storage.exists():
+        raise CheckpointPathError(
+            f"{url} is named like a file, but checkpoints need a directory. "
+            f"Use one such as {_directory_beside(url)}, or write a single file with distckpt.save_file."
+        )
+
+
+def open_file(
+    location: str | os.PathLike[str], options: Mapping[str, Any] | None = None, *, for_writing: bool
+) -> tuple[Storage, str]:
+    """The storage of a file's directory, and the file's name. Creates nothing."""
+    protocol, path = _parse(location)
+    itself = _open(protocol, path, options)
+    url = itself.url()
+    parent, _, name = path.rpartition("/")
+    typed_as_directory = os.fspath(location).rpartition("/")[2] in ("", ".", "..")
+    if for_writing:
+        _require_drive_mounted(itself)
+    file = itself.blocking_file()
+    if file is not None and file != url:
+        raise CheckpointPathError(
+            f"{url} lies under {file}, which is {_describe(file)}. "
+            f"Use a path such as {_directory_beside(file)}{url[len(file) :]}."
+        )
+    if typed_as_directory or (file is None and (itself.exists() or (protocol and not parent))):
+        example = url if file else f"{url.rstrip('/')}/model.pt"
+        raise CheckpointPathError(
+            f"{without_credentials(os.fspath(location))} names a directory, but a file is needed. "
+            f"Use a file name such as {example}."
+        )
+    if not protocol and os.path.exists(path) and not os.path.isfile(path):
+        raise CheckpointPathError(f"{url} is a device, pipe or socket. Use a regular file such as model.pt.")
+    return _open(protocol, parent or "/", options), name
+
+
+def _parse(location: str | os.PathLike[str]) -> tuple[str, str]:
+    """Split into a protocol, empty for local files, and a path with no trailing slash."""
+    text = os.fspath(location) if isinstance(location, os.PathLike) else location
+    if not isinstance(text, str):
+        raise TypeError(f"a path must be a str or a pathlib.Path, not {type(text).__name__}.")
+    if not text.strip():
+        raise CheckpointPathError("the path is empty. Give one such as runs/my-model.")
+    if "\0" in text:
+        raise CheckpointPathError(f"the path {without_credentials(text)!r} contains a NUL character.")
+    if url := _URL.fullmatch(text.lstrip()):
+        protocol, path = url[1].lower(), url[2]
+        if not path:
+            raise CheckpointPathError(f"{text} names no place. Give one such as {protocol}://name/runs.")
+        if protocol not in ("file", "local"):
+            return protocol, re.sub("//+", "/", path).rstrip("/") or "/"
+        text = re.sub("^localhost/", "/", path)
+    elif mangled := _MANGLED.fullmatch(text):
+        protocol = mangled[1] or mangled[2]
+        meant = f"{protocol}://{'/' if protocol == 'file' else ''}{mangled[3].lstrip('/')}"
+        raise CheckpointPathError(
+            "the path is a URL that has lost a slash, as happens in pathlib.Path and os.path.abspath. "
+            f'Pass it as a string: "{without_credentials(meant)}".'
+        )
+    return "", _absolute(text)
+
+
+def _absolute(path: str) -> str:
+    parts = PurePosixPath(os.path.expanduser(path)).parts
+    if ".." in parts:  # after a symbolic link, ".." is not the directory that the text suggests
+        cut = len(parts) - parts[::-1].index("..")
+        parts = (os.path.realpath(os.path.join(*parts[:cut])), *parts[cut:])
+    return os.path.abspath(os.path.join("", *parts))
+
+
+def _open(protocol: str, path: str, options: Mapping[str, Any] | None) -> Storage:
+    if options is not None and not isinstance(options, Mapping):
+        raise TypeError(f"storage_options must be a dict, not {type(options).__name__}.")
+    if not protocol:
+        return LocalStorage(path)
+    from distckpt.storage.urls import open_url
+
+    return open_url(protocol, path, options or {})
+
+
+def _require_drive_mounted(storage: Storage) -> None:
+    if storage.syncs_late and not drive.is_mounted():
+        raise CheckpointPathError(
+            f"{storage.url()} is on Google Drive, which is not mounted, so the files would vanish with "
+            f"this machine. First run: from google.colab import drive; drive.mount({drive.MOUNT_POINT!r})"
+        )
+
+
+def _describe(file: str) -> str:
+    return "a link that leads nowhere" if os.path.islink(file) and not os.path.exists(file) else "a file"
+
+
+def _directory_beside(file: str) -> str:
+    parent, _, name = file.rpartition("/")
+    weights = _WEIGHTS.fullmatch(name)
+    return f"{parent}/{weights[1] if weights else name}-checkpoints"

@@ -1,0 +1,117 @@
+"""Single attempts at file operations, asking as little of the file system as they can."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from distckpt.storage.retry import FaultError, Kind
+
+UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP}
+
+_GATHER_BELOW = 64 << 10
+_GATHER_UP_TO = 512 << 10
+
+
+@contextmanager
+def ignoring(codes: set[int]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in codes:
+            raise
+
+
+def status(path: str, *, follow: bool = True) -> os.stat_result | None:
+    """None only if nothing is there: `os.path.exists` would say that of a broken mount too."""
+    with ignoring(ABSENT):
+        return os.stat(path) if follow else os.lstat(path)
+    return None
+
+
+def is_link(path: str) -> bool:
+    found = status(path, follow=False)
+    return found is not None and stat.S_ISLNK(found.st_mode)
+
+
+def entries(directory: str) -> list[os.DirEntry[str]]:
+    with ignoring(ABSENT), os.scandir(directory) as found:
+        return list(found)
+    return []
+
+
+def write_file(
+    path: str, buffers: Iterable[memoryview], progress: Callable[[], None], mode: int = 0o666
+) -> None:
+    """Write and sync a file. An error from close counts: NFS and FUSE report lost data there."""
+    old = status(path, follow=False)
+    if old is not None and (not stat.S_ISREG(old.st_mode) or old.st_nlink > 1):
+        os.unlink(path)  # writing in place would change a file that has another name
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+    except FileNotFoundError:
+        raise unseen(os.path.dirname(path), "its directory does not exist") from None
+    try:
+        for buffer in _gathered(buffers):
+            while buffer:
+                buffer = buffer[os.write(descriptor, buffer) :]
+            progress()
+        with ignoring(UNSUPPORTED):
+            os.fsync(descriptor)
+    except BaseException:
+        with suppress(OSError):
+            os.close(descriptor)
+        raise
+    os.close(descriptor)
+
+
+def _gathered(buffers: Iterable[memoryview]) -> Iterator[memoryview]:
+    """Join runs of tiny buffers, which cost less to copy than to write one by one."""
+    run = bytearray()
+    for buffer in buffers:
+        large = len(buffer) >= _GATHER_BELOW
+        if not large:
+            run += buffer
+        if run and (large or len(run) >= _GATHER_UP_TO):
+            yield memoryview(run)
+            run = bytearray()
+        if large:
+            yield buffer
+    if run:
+        yield memoryview(run)
+
+
+def sync_directory(path: str) -> None:
+    # Many mounts cannot sync a directory, and a parent may be one that we can enter but not open.
+    with ignoring(UNSUPPORTED | {errno.EACCES, errno.EPERM, errno.EBADF, errno.EROFS, errno.ENOENT}):
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def open_to_read(path: str) -> tuple[int, int]:
+    """Return a regular file's descriptor and size."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang us
+    try:
+        found = os.fstat(descriptor)
+        if not stat.S_ISREG(found.st_mode):
+            raise FaultError(Kind.MISSING, "it is not a regular file")
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor, found.st_size
+
+
+def unseen(path: str, reason: str) -> FaultError:
+    """The fault for a path that should exist. Opening its parents makes NFS forget that it did not."""
+    parent = os.path.dirname(path)
+    for directory in (os.path.dirname(parent), parent):
+        with suppress(OSError):
+            os.scandir(directory).close()
+    return FaultError(Kind.UNSEEN, reason)
