@@ -21,11 +21,13 @@ from distckpt.format.index import Tree
 from distckpt.format.values_types import (
     COLLECTIONS,
     FACTORIES,
+    MAX_COLLISIONS,
     MAX_DEPTH,
     NAMESPACES,
     NUMPY_SCALARS,
     PATHS,
     TORCH_DTYPES,
+    collide,
 )
 
 T = TypeVar("T")
@@ -73,17 +75,20 @@ class Decoder:
 
     def _pairs(self, pairs: Tree) -> dict[Any, Any]:
         self._descend()
-        mapping = {}
+        keys, values = [], []
         for pair in _exactly(list, pairs):
             key, value = _exactly(list, pair)
-            mapping[self.decode(key)] = self.decode(value)
+            keys.append(key if type(key) is str else self.decode(key))
+            values.append(self.decode(value))
+        mapping = dict(zip(_keys(keys), values, strict=True))
         if len(mapping) != len(pairs):
             raise ValueError("a key is repeated")
         self._depth -= 1
         return mapping
 
     def _collection(self, body: Tree, kind: Any) -> Any:
-        return kind(self._list(body))
+        values = self._list(body)
+        return kind(values if kind is tuple else _keys(values))
 
     def _deque(self, body: Tree) -> deque[Any]:
         items, maxlen = _exactly(list, body)
@@ -168,6 +173,12 @@ def _exactly(kind: type[T], value: Any) -> T:
     return value
 
 
+def _keys(keys: list[Any]) -> list[Any]:
+    if collide(keys):
+        raise ValueError(f"more than {MAX_COLLISIONS} keys have the same hash")
+    return keys
+
+
 def _bytes(body: Tree) -> bytes:
     return b64decode(_exactly(str, body), validate=True)
 
@@ -209,7 +220,7 @@ def _zone(tree: Tree) -> tzinfo | None:
         except (ImportError, KeyError, OSError) as error:
             # This machine's lack, not damage: falling back to an older step would not help.
             raise UnsupportedValueError(
-                f"the checkpoint holds a time in the zone {tree!r:.100}, which is unknown here. Install tzdata."
+                f"a saved time is in the zone {tree!r:.100}, which is unknown here. Install tzdata."
             ) from error
     offset, name = _exactly(list, tree)
     return timezone(_span(offset)) if name is None else timezone(_span(offset), _text(name))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import pickle
@@ -21,6 +22,7 @@ from distckpt.format.index import Tree
 from distckpt.format.values_types import (
     COLLECTIONS,
     FACTORIES,
+    MAX_COLLISIONS,
     MAX_DEPTH,
     MAX_INT,
     MIN_INT,
@@ -28,6 +30,7 @@ from distckpt.format.values_types import (
     NUMBERS,
     NUMPY_SCALARS,
     PATHS,
+    collide,
 )
 
 _TAGS = {kind: tag for tag, kind in (COLLECTIONS | NAMESPACES | PATHS).items()}
@@ -37,6 +40,20 @@ _NUMBER_TYPES = {np.dtype(kind): kind for kind in NUMBERS.values()}
 
 class _NoEncoding(Exception):
     """The value at hand, described by the message, could only be pickled."""
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, value: Any) -> None:
+        """Sees every object. Torch would pickle these tensors without complaint, and without their values."""
+        if (
+            type(value) in (torch.Tensor, torch.nn.Parameter)
+            and value.layout is torch.strided
+            and value.numel()
+        ):
+            last = sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
+            needed = (value.storage_offset() + last + 1) * value.element_size()
+            if value.is_meta or value.untyped_storage().nbytes() < needed:
+                raise ValueError("it holds a tensor that has no data")
 
 
 class Encoder:
@@ -98,7 +115,8 @@ class Encoder:
                 "to save and to load (loading then runs code from the checkpoint)"
             ) from None
         try:
-            return {"pickle": _base64(pickle.dumps(value, protocol=4))}
+            _Pickler(data := io.BytesIO(), protocol=4).dump(value)
+            return {"pickle": _base64(data.getvalue())}
         except Exception as error:
             raise self._refusal(f"it is {what}, and pickling it failed ({error}). {remedy}") from error
 
@@ -121,10 +139,16 @@ class Encoder:
         self._hashed = outer
         return tree
 
+    def _check_keys(self, keys: Collection[Any]) -> None:
+        if collide(keys):
+            raise self._refusal(f"more than {MAX_COLLISIONS} of its keys have the same hash. Use a list")
+
     def _set(self, values: Collection[Any]) -> Tree:
+        self._check_keys(values)
         return {_TAGS[type(values)]: sorted(map(self._hashable, values), key=_compact)}
 
     def _pairs(self, mapping: Mapping[Any, Any]) -> Tree:
+        self._check_keys(mapping)
         pairs = []
         for key, value in mapping.items():
             name = _str(key) if type(key) is str else self._hashable(key)
@@ -188,23 +212,29 @@ class Encoder:
 
     def _dtype(self, dtype: np.dtype[Any]) -> Tree:
         try:
-            if not dtype.hasobject and dtype.metadata is None:
-                description = dtype_to_descr(dtype)
-                if descr_to_dtype(description) == dtype:
-                    return self.encode(description)
+            plain = not dtype.hasobject and dtype.metadata is None
+            plain = plain and descr_to_dtype(dtype_to_descr(dtype)) == dtype
         except (TypeError, ValueError):
-            pass
-        raise _NoEncoding(f"NumPy data of dtype {dtype}")
+            plain = False
+        if not plain:
+            raise _NoEncoding(f"NumPy data of dtype {dtype}")
+        return self.encode(dtype_to_descr(dtype))
 
 
 def _raw(array: np.ndarray[Any, Any]) -> bytes:
     if array.dtype.names is None:
         return array.tobytes()
     # Copied field by field, so that the gaps between fields are zero and not whatever the memory held.
-    clean = np.zeros(array.shape, array.dtype)
-    for name in array.dtype.names:
-        clean[name] = array[name]
-    return bytes(clean.reshape(-1).view(np.uint8)) if clean.nbytes else b""
+    data = bytearray(array.nbytes)
+    _copy_fields(array, np.ndarray(array.shape, array.dtype, buffer=data))
+    return bytes(data)
+
+
+def _copy_fields(source: np.ndarray[Any, Any], target: np.ndarray[Any, Any]) -> None:
+    if source.dtype.names is None:
+        target[...] = source
+    for name in source.dtype.names or ():
+        _copy_fields(source[name], target[name])
 
 
 def _base64(data: bytes) -> str:

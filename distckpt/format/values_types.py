@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections import Counter, OrderedDict, deque
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,9 @@ import torch
 
 MAX_DEPTH = 64
 """How many containers may lie one inside another."""
+
+MAX_COLLISIONS = 1000
+"""How many keys of one dict or set may have the same hash. Building it takes the square of this."""
 
 MIN_INT, MAX_INT = -(2**63), 2**63 - 1
 
@@ -63,3 +67,7 @@ NUMPY_SCALARS: dict[str, Any] = {
     **NUMBERS,
 }
 """The NumPy scalars that a Python value can stand for without loss."""
+
+
+def collide(keys: Collection[Any]) -> bool:
+    return len(keys) > MAX_COLLISIONS and max(Counter(map(hash, keys)).values()) > MAX_COLLISIONS
