@@ -6,6 +6,7 @@ retries passing faults itself, and raises `StorageError` for what remains. Nothi
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -21,6 +22,13 @@ A buffer is valid only until the next one is asked for. What it raises passes th
 
 Span = tuple[int, int]
 """The bytes from `start` up to, not including, `end`."""
+
+TEMPORARY_PREFIX = ".distckpt-tmp-"
+"""How the name of a file starts while `publish` is writing it."""
+
+
+def temporary_name() -> str:
+    return TEMPORARY_PREFIX + os.urandom(8).hex()
 
 
 class MissingFileError(StorageError):

@@ -10,11 +10,9 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import cached_property, partial
 
 from distckpt.storage import drive, posix
-from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span
+from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span, temporary_name
 from distckpt.storage.posix import ABSENT, UNSUPPORTED, ignoring
-from distckpt.storage.retry import FaultError, Kind, RetryingStorage, checked, diagnose
-
-TEMPORARY_PREFIX = ".distckpt-tmp-"
+from distckpt.storage.retry import NO_SAFE_REPLACE, FaultError, Kind, RetryingStorage, checked, diagnose
 
 _NO_RENAME = UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.EEXIST}
 _READ_AT_ONCE = 64 << 20
@@ -113,7 +111,7 @@ class LocalStorage(RetryingStorage):
 
     def _publish_by_rename(self, target: str, content: Content, size: int | None) -> bool:
         """False, with nothing created, if there is no rename and no old file to protect."""
-        temporary = os.path.join(os.path.dirname(target), TEMPORARY_PREFIX + os.urandom(8).hex())
+        temporary = os.path.join(os.path.dirname(target), temporary_name())
         old = posix.status(target)
         # Created with the old permissions, so that a private file's content is never exposed.
         mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)
@@ -128,11 +126,7 @@ class LocalStorage(RetryingStorage):
                 return True
             self._unlink(temporary)
         if old is not None:
-            raise FaultError(
-                Kind.LASTING,
-                "it exists, and this file system refuses the rename that would replace it safely; "
-                "remove it first or choose another name",
-            )
+            raise FaultError(*NO_SAFE_REPLACE)
         return False
 
     def _write(self, target: str, content: Content, size: int | None) -> None:

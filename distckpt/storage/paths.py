@@ -66,7 +66,7 @@ def open_file(
             f"{url} lies under {file}, which is {_describe(file)}. "
             f"Use a path such as {_directory_beside(file)}{url[len(file) :]}."
         )
-    if typed_as_directory or (file is None and (itself.exists() or (protocol and not parent))):
+    if typed_as_directory or (file is None and itself.exists()):
         example = url if file else f"{url.rstrip('/')}/model.pt"
         raise CheckpointPathError(
             f"{without_credentials(os.fspath(location))} names a directory, but a file is needed. "
@@ -91,7 +91,7 @@ def _parse(location: str | os.PathLike[str]) -> tuple[str, str]:
         if not path:
             raise CheckpointPathError(f"{text} names no place. Give one such as {protocol}://name/runs.")
         if protocol not in ("file", "local"):
-            return protocol, re.sub("//+", "/", path).rstrip("/") or "/"
+            return protocol, path.rstrip("/") or "/"
         text = re.sub("^localhost/", "/", path)
     elif mangled := _MANGLED.fullmatch(text):
         protocol = mangled[1] or mangled[2]

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import tenacity
 
-from distckpt.errors import CheckpointPathError, StorageError
+from distckpt.errors import CheckpointError, CheckpointPathError, StorageError
 from distckpt.storage.base import Content, MissingFileError, Storage, StorageFullError
 
 T = TypeVar("T")
@@ -50,6 +50,13 @@ class Kind(Enum):
 class Fault(NamedTuple):
     kind: Kind
     reason: str
+
+
+NO_SAFE_REPLACE = Fault(
+    Kind.LASTING,
+    "it exists, and this file system refuses the rename that would replace it safely; "
+    "remove it first or choose another name",
+)
 
 
 class FaultError(Exception):
@@ -106,7 +113,7 @@ class RetryingStorage(Storage):
             return self._attempts(verb, url)(operation)
         except _CallersError as carrier:
             failure = carrier.error
-        except StorageError:
+        except CheckpointError:
             raise
         except Exception as error:
             failure = self._failure(verb, url, error)
@@ -122,7 +129,7 @@ class RetryingStorage(Storage):
     def _attempts(self, verb: str, url: str) -> tenacity.Retrying:
         def worth_another(state: tenacity.RetryCallState) -> bool:
             error = state.outcome.exception() if state.outcome else None
-            if not isinstance(error, Exception) or isinstance(error, StorageError):
+            if not isinstance(error, Exception) or isinstance(error, CheckpointError):
                 return False
             kind, reason = self._diagnose(error)
             allowed = {Kind.PASSING: ATTEMPTS, Kind.UNSEEN: ATTEMPTS_IF_UNSEEN}.get(kind, 1)

@@ -1,0 +1,62 @@
+"""The thread on which s3fs and gcsfs make our requests.
+
+fsspec's own loop will not do: it hands work to a ThreadPoolExecutor, which refuses any once the
+interpreter is exiting, and that is when the last background save is still being written.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import selectors
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+REQUEST_DEADLINE = 300.0
+"""Seconds for one request. The clients' own timeouts miss a server that stops taking an upload."""
+
+
+class Loop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        # A forked child would share epoll's state, and could take our sockets out of it.
+        super().__init__(selectors.PollSelector())
+        self.clients: dict[str, Any] = {}
+        # What would be logged are the abandoned requests' errors, which may quote credentials.
+        self.set_exception_handler(lambda loop, context: None)
+
+    def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> asyncio.Future[T]:  # type: ignore[override]
+        """Run it here and now: these are reads from memory, and the odd name lookup."""
+        future = self.create_future()
+        try:
+            future.set_result(func(*args))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+_loops: dict[int, Loop] = {}
+
+
+def this_loop() -> Loop:
+    """This process's loop. Those inherited through a fork are kept, so that nothing closes their sockets."""
+    if os.getpid() not in _loops:
+        loop = Loop()
+        if _loops.setdefault(os.getpid(), loop) is loop:
+            threading.Thread(target=loop.run_forever, name="distckpt-requests", daemon=True).start()
+        else:
+            loop.close()
+    return _loops[os.getpid()]
+
+
+def submit(request: Callable[[], Awaitable[T]]) -> Future[T]:
+    async def bounded() -> T:
+        try:
+            return await asyncio.wait_for(request(), REQUEST_DEADLINE)
+        except asyncio.TimeoutError:  # not the built-in before Python 3.11
+            raise TimeoutError("the server did not answer in time") from None
+
+    return asyncio.run_coroutine_threadsafe(bounded(), this_loop())

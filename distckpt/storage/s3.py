@@ -1,0 +1,185 @@
+"""S3 and its look-alikes, through s3fs."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+import aiohttp
+import botocore.exceptions as boto
+import s3fs
+from botocore.parsers import ResponseParserError
+from fsspec.config import apply_config
+
+from distckpt.errors import StorageError
+from distckpt.storage.base import FileInfo
+from distckpt.storage.objects import ObjectStorage, Page, Part, UploadLostError
+from distckpt.storage.remote import causes
+from distckpt.storage.retry import Fault, FaultError, Kind, diagnose
+
+COPY_PART_BYTES = 512 << 20
+
+_PASSING_CODES = {
+    "BadDigest",
+    "IncompleteBody",
+    "InternalError",
+    "OperationAborted",
+    "RequestLimitExceeded",
+    "RequestTimeout",
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+    "XAmzContentSHA256Mismatch",
+}
+_FULL_CODES = {"QuotaExceeded", "XMinioAdminBucketQuotaExceeded", "XMinioStorageFull"}
+_BROKEN_CONNECTION = (
+    aiohttp.ClientError,
+    boto.ConnectionError,
+    boto.FlexibleChecksumError,
+    boto.HTTPClientError,
+    boto.IncompleteReadError,
+    ResponseParserError,
+)
+
+
+class S3Storage(ObjectStorage):
+    parallel_parts = 16
+
+    def _connect(self) -> Any:
+        options = apply_config(s3fs.S3FileSystem, self._options)
+        # Retries are ours alone. Those of s3fs and botocore would multiply with them.
+        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, "read_timeout": 30}
+        options["config_kwargs"] = config | (options.get("config_kwargs") or {})
+        client = s3fs.S3FileSystem(**options | {"asynchronous": True, "skip_instance_cache": True})
+        client.retries = 1
+        return client
+
+    def _judge(self, error: BaseException) -> Fault:
+        if (refusal := _refusal(error)) is None:
+            fault = diagnose(error)
+            return Fault(Kind.PASSING, fault.reason) if isinstance(error, _BROKEN_CONNECTION) else fault
+        code, status = _code(error), refusal.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        reason = f"{refusal.response.get('Error', {}).get('Message') or 'refused'} ({code or status})"
+        if code == "NoSuchKey":
+            return Fault(Kind.MISSING, "no such file")
+        if code in _FULL_CODES or status == 507:
+            return Fault(Kind.FULL, reason)
+        if code in _PASSING_CODES or status in (408, 429) or (status >= 500 and status != 501):
+            return Fault(Kind.PASSING, reason)
+        return Fault(Kind.LASTING, reason)
+
+    async def _call(self, method: str, **parameters: Any) -> Any:
+        client = self._client()
+        parameters = {name: value for name, value in parameters.items() if value is not None}
+        try:
+            return await client._call_s3(method, client.req_kw, Bucket=self._bucket, **parameters)
+        except OSError as error:
+            if _code(error) == "NoSuchUpload":
+                raise UploadLostError from None
+            raise
+
+    async def _list(self, prefix: str, deep: bool, count: int, page: str | None) -> Page:
+        delimiter = None if deep else "/"
+        reply = await self._call(
+            "list_objects_v2", Prefix=prefix, Delimiter=delimiter, MaxKeys=count, ContinuationToken=page
+        )
+        if "IsTruncated" not in reply:  # botocore reads any XML, a proxy's web page too, as an empty listing
+            raise FaultError(Kind.LASTING, "the server's answer is not an S3 listing")
+        objects = {
+            entry["Key"]: FileInfo(entry["Size"], entry["LastModified"].timestamp())
+            for entry in reply.get("Contents", [])
+        }
+        prefixes = [entry["Prefix"] for entry in reply.get("CommonPrefixes", [])]
+        return Page(objects, prefixes, reply["NextContinuationToken"] if reply["IsTruncated"] else None)
+
+    async def _get(self, key: str, start: int, end: int) -> bytes:
+        try:
+            reply = await self._call("get_object", Key=key, Range=f"bytes={start}-{end - 1}")
+        except OSError as error:
+            if _code(error) == "InvalidRange":
+                return b""
+            raise
+        with closing(reply["Body"]) as body:
+            data: bytes = await body.read()
+        return data if "ContentRange" in reply else data[start:end]
+
+    async def _put(self, key: str, data: bytes) -> None:
+        await self._call("put_object", Key=key, Body=data)
+
+    async def _delete(self, key: str) -> None:
+        try:
+            await self._call("delete_object", Key=key)
+        except OSError as error:
+            if _code(error) != "NoSuchKey":
+                raise
+
+    async def _begin_upload(self, key: str) -> str:
+        return str((await self._call("create_multipart_upload", Key=key))["UploadId"])
+
+    async def _put_part(self, key: str, upload: str, part: Part) -> Any:
+        return await self._call(
+            "upload_part", Key=key, UploadId=upload, PartNumber=part.number, Body=part.data
+        )
+
+    async def _complete_upload(self, key: str, upload: str, receipts: list[Any]) -> None:
+        parts = [{"PartNumber": number, "ETag": reply["ETag"]} for number, reply in enumerate(receipts, 1)]
+        await self._call(
+            "complete_multipart_upload", Key=key, UploadId=upload, MultipartUpload={"Parts": parts}
+        )
+
+    async def _abort_upload(self, key: str, upload: str) -> None:
+        with suppress(UploadLostError):
+            await self._call("abort_multipart_upload", Key=key, UploadId=upload)
+
+    def _copy(self, source: str, path: str) -> None:
+        size = self._ask("read", source, partial(self._call, "head_object", Key=self._key(source)))[
+            "ContentLength"
+        ]
+        names = {"Key": self._key(path), "CopySource": {"Bucket": self._bucket, "Key": self._key(source)}}
+        if size <= COPY_PART_BYTES:
+            self._ask("write", path, partial(self._call, "copy_object", **names))
+            return
+
+        async def copy_part(upload: str, number: int, start: int) -> Any:
+            span = f"bytes={start}-{min(size, start + COPY_PART_BYTES) - 1}"
+            reply = await self._call(
+                "upload_part_copy", UploadId=upload, PartNumber=number, CopySourceRange=span, **names
+            )
+            return reply["CopyPartResult"]
+
+        def requests(upload: str) -> Iterator[tuple[Callable[[], Awaitable[Any]], int]]:
+            for number, start in enumerate(range(0, size, COPY_PART_BYTES), 1):
+                yield partial(copy_part, upload, number, start), 0
+
+        self._upload(path, requests)
+
+    def remove_directory(self, path: str) -> None:
+        self._abort_orphans(path)
+        super().remove_directory(path)
+
+    def _abort_orphans(self, path: str) -> None:
+        """The parts that a killed writer sent are in no listing, yet are paid for until aborted."""
+        page = partial(self._call, "list_multipart_uploads", Prefix=self._prefix(path))
+        with suppress(StorageError):  # it takes permissions that saving does not
+            while True:
+                reply = self._ask("list", path, page)
+                for upload in reply.get("Uploads", []):
+                    if upload["Key"].startswith(self._prefix(path)):
+                        self._ask("remove", path, self._abort_upload, upload["Key"], upload["UploadId"])
+                if not reply.get("IsTruncated"):
+                    return
+                page = partial(
+                    page, KeyMarker=reply.get("NextKeyMarker"), UploadIdMarker=reply.get("NextUploadIdMarker")
+                )
+
+
+def _refusal(error: BaseException) -> Any:
+    """The server's own answer. s3fs turns a missing bucket and a missing key into the same error."""
+    return next((cause for cause in causes(error) if isinstance(cause, boto.ClientError)), None)
+
+
+def _code(error: BaseException) -> str | None:
+    refusal = _refusal(error)
+    return refusal.response.get("Error", {}).get("Code") if refusal else None

@@ -1,0 +1,43 @@
+"""Choosing the backend for a URL. Importing fsspec is slow, so local paths never come here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+
+from distckpt.errors import CheckpointPathError
+from distckpt.storage.base import Storage
+from distckpt.storage.credentials import without_credentials
+from distckpt.storage.generic import FsspecStorage
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+
+
+def open_url(protocol: str, path: str, options: Mapping[str, Any]) -> Storage:
+    shown = without_credentials(f"{protocol}://{path}")
+    if "::" in protocol:
+        raise CheckpointPathError(
+            f"{shown} is a chained URL, and a cache in the chain could hide or delay a commit. "
+            f"Use {shown.split('::', protocol.count('::'))[-1]}."
+        )
+    extra = _EXTRAS.get(protocol)
+    try:
+        if extra == "s3":
+            from distckpt.storage.s3 import S3Storage
+
+            return S3Storage(protocol, path, options)
+        if extra == "gcs":
+            from distckpt.storage.gcs import GCSStorage
+
+            return GCSStorage(protocol, path, options)
+        if protocol not in fsspec.registry and protocol not in fsspec.available_protocols():
+            raise CheckpointPathError(
+                f"{shown} has the unknown protocol {protocol!r}. "
+                "Use a local path, s3://, gs://, or another of fsspec.available_protocols()."
+            )
+        return FsspecStorage(protocol, path, options)
+    except ImportError as error:
+        remedy = f'Run: pip install "distckpt[{extra}]"' if extra else "Install it, then try again."
+        raise CheckpointPathError(f"{shown} needs a package that is missing ({error}). {remedy}") from error
