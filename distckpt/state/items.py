@@ -1,0 +1,141 @@
+"""From the user's `state` to one adapter for each item."""
+
+from __future__ import annotations
+
+import importlib
+import re
+import sys
+import unicodedata
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from distckpt.errors import UnsupportedValueError
+from distckpt.state import rng as rng_item
+from distckpt.state.adapter import Adapter, Context
+from distckpt.state.declared import PerRank, PerRankAdapter, Replicated, ReplicatedAdapter
+from distckpt.state.loader import loader_adapter
+from distckpt.state.models import Models
+from distckpt.state.modules import ModuleAdapter
+from distckpt.state.optimizers import OptimizerAdapter
+from distckpt.state.stateful import DictAdapter, GeneratorAdapter, StatefulAdapter, TensorAdapter
+
+_MAX_NAME_BYTES = 128
+_FORBIDDEN = re.compile(r'[/\\:*?"<>|\x00-\x1f\x7f\ud800-\udfff]')
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com[1-9]|lpt[1-9])(\..*)?")
+
+
+def adapt(state: Mapping[str, Any], context: Context, *, rng: bool = True) -> dict[str, Adapter]:
+    """Adapters for one save or load, in the order of `state`, and last the one for the RNG."""
+    if not isinstance(state, Mapping):
+        raise UnsupportedValueError(
+            f"state is a {type(state).__name__}. Pass a dict that names each object, "
+            'such as {"model": model, "optimizer": optimizer}.'
+        )
+    check_names(state)
+    accelerate = _accelerate()
+    given = {name: _unmarked(name, item) for name, item in state.items()}
+    objects = {name: accelerate.unwrap(obj) if accelerate else obj for name, obj in given.items()}
+    models = Models()
+    for name, obj in objects.items():
+        if isinstance(obj, torch.nn.Module):
+            models.adapters[name] = ModuleAdapter(name, obj, context)
+    adapters = {}
+    for name, obj in objects.items():
+        inner = _claimed(name, obj, context) or _adapter(name, obj, context, models)
+        adapter = _on_host(accelerate.guard(given[name], inner) if accelerate else inner)
+        if isinstance(state[name], PerRank):
+            adapter = PerRankAdapter(adapter, context.rank)
+        elif isinstance(state[name], Replicated) and not (
+            isinstance(inner, OptimizerAdapter) and inner.is_partitioned()
+        ):
+            adapter = ReplicatedAdapter(adapter, context.rank)
+        adapters[name] = adapter
+    if rng:
+        adapters[rng_item.NAME] = _on_host(rng_item.RngAdapter(context))
+    return adapters
+
+
+def check_names(names: Iterable[object]) -> None:
+    """Item names become folder names, on any filesystem."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if not isinstance(name, str):
+            raise ValueError(f"the item name {name!r} is not a string. Name each item of state with text.")
+        folded = unicodedata.normalize("NFC", name).casefold()
+        if folded in seen:
+            problem = f"and {seen[folded]!r} would be one folder on some filesystems"
+        elif folded == rng_item.NAME:
+            problem = "is taken by the random state that every checkpoint holds"
+        elif not 0 < len(name.encode(errors="replace")) <= _MAX_NAME_BYTES:
+            problem = f"must be 1 to {_MAX_NAME_BYTES} bytes long"
+        elif found := _FORBIDDEN.search(name):
+            problem = f"becomes a folder name, so it cannot contain {found.group()!r}"
+        elif name != name.strip(". ") or folded.endswith(".json"):
+            problem = "cannot begin or end with a dot or a space, or end in .json"
+        elif _WINDOWS_DEVICE.fullmatch(folded):
+            problem = "is one that Windows allows no folder"
+        else:
+            seen[folded] = name
+            continue
+        raise ValueError(f"the item name {name!r:.200} {problem}. Choose another name.")
+
+
+def _unmarked(name: str, item: Any) -> Any:
+    if isinstance(item, PerRank | Replicated):
+        item = item.obj
+        if isinstance(item, PerRank | Replicated):
+            raise UnsupportedValueError(f"state[{name!r}] is marked twice. Use one PerRank or Replicated.")
+    return item
+
+
+def _claimed(name: str, obj: Any, context: Context) -> Adapter | None:
+    """The adapter for a data loader, or for an object that belongs to accelerate."""
+    accelerate = _accelerate()
+    return (accelerate and accelerate.claim(name, obj, context)) or loader_adapter(name, obj, context)
+
+
+def _accelerate() -> Any:
+    return importlib.import_module("distckpt.state.accelerate") if "accelerate" in sys.modules else None
+
+
+def _adapter(name: str, obj: Any, context: Context, models: Models) -> Adapter:
+    if name in models.adapters:
+        return models.adapters[name]
+    if isinstance(obj, torch.optim.Optimizer):
+        return OptimizerAdapter(name, obj, context, models)
+    if isinstance(obj, torch.Tensor):
+        return TensorAdapter(name, obj, context, models)
+    if isinstance(obj, torch.Generator):
+        return GeneratorAdapter(name, obj, context, models)
+    if isinstance(obj, type):
+        raise UnsupportedValueError(f"state[{name!r}] is the class {obj.__name__}. Pass an instance of it.")
+    if all(
+        callable(getattr(type(obj) if isinstance(obj, Mapping) else obj, method, None))
+        for method in ("state_dict", "load_state_dict")
+    ):
+        return StatefulAdapter(name, obj, context, models)
+    if isinstance(obj, MutableMapping):
+        return DictAdapter(name, obj, context, models)
+    raise UnsupportedValueError(f"state[{name!r}] {_remedy(name, obj)}")
+
+
+def _remedy(name: str, obj: Any) -> str:
+    if obj is None:
+        return "is None. Leave it out of the state."
+    kind = f"is of the type {type(obj).__name__}, which cannot be restored in place."
+    if isinstance(obj, list | tuple) and any(hasattr(item, "state_dict") for item in obj):
+        return f"{kind} Give each of its objects a name of its own in the state."
+    return (
+        f'{kind} Keep it in a dict, as in progress = {{{name!r}: ...}} and state["progress"] = progress, and '
+        "read it from there after a load; or give its class state_dict() and load_state_dict()."
+    )
+
+
+def _on_host(adapter: Adapter) -> Adapter:
+    if "torch_xla" not in sys.modules:
+        return adapter
+    from distckpt.state import xla
+
+    return xla.OnHost(adapter)

@@ -1,0 +1,79 @@
+"""What the modules in a state mean for its other items: whose tensors are whose, and under which names."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from distckpt.state.modules import ModuleAdapter
+from distckpt.state.shards import Locator
+from distckpt.state.torch_private import FlatMember
+
+
+class Part(NamedTuple):
+    """A named parameter inside a tensor that an optimizer holds. Only FSDP1 puts several in one."""
+
+    name: str
+    member: FlatMember | None = None
+    """Given under FSDP1, with its position in the optimizer's tensor."""
+    group: int | None = None
+    """The lowest of the ranks that DDP or FSDP1 spreads it over."""
+    elements: int = 0
+    """Under FSDP1, the length of the optimizer's tensor on this rank."""
+
+
+class Models:
+    """Looks at the modules only when it is first asked."""
+
+    def __init__(self) -> None:
+        self.adapters: dict[str, ModuleAdapter] = {}
+
+    def hold(self, identity: Hashable) -> bool:
+        """Whether a tensor, given by its `Locator.identity`, is a parameter or buffer of any module."""
+        return identity in self._identities
+
+    def parts(self, parameters: Sequence[torch.Tensor]) -> dict[int, list[Part]]:
+        """By `id`, the parts of those parameters that modules hold. Names from several modules say which."""
+        wanted = set(map(id, parameters))
+        found = [
+            (adapter.name, {key: parts for key, parts in _parts(adapter).items() if key in wanted})
+            for adapter in self.adapters.values()
+        ]
+        everything = {key for _, held in found for key in held}
+        for _, held in found:
+            if len(held) == len(everything):
+                return held
+        return {
+            key: [part._replace(name=f"{item}.{part.name}") for part in parts]
+            for item, held in reversed(found)
+            for key, parts in held.items()
+        }
+
+    @cached_property
+    def _identities(self) -> set[Hashable]:
+        identity = Locator().identity
+        return {
+            identity(tensor)
+            for adapter in self.adapters.values()
+            for tensor in (*adapter.survey.parameters.values(), *adapter.module.buffers())
+        }
+
+
+def _parts(adapter: ModuleAdapter) -> dict[int, list[Part]]:
+    survey = adapter.survey
+    parts: dict[int, list[Part]] = {}
+    for name, parameter in survey.parameters.items():
+        if (flattened := survey.flattened.get(id(parameter))) is None:
+            parts[id(parameter)] = [Part(name, None, survey.replicated.get(id(parameter)))]
+            continue
+        unit, member = flattened
+        if member.original is None:
+            part = Part(name, member, unit.lowest_rank, len(unit.shard))
+            parts.setdefault(id(unit.parameter), []).append(part)
+        else:
+            part = Part(name, member._replace(position=0), unit.lowest_rank, member.length)
+            parts[id(member.original)] = [part]
+    return parts

@@ -1,0 +1,126 @@
+"""Tensors to read an optimizer's state into. What was saved decides which there are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from distckpt.format.index import Sharing
+from distckpt.state import torch_private
+from distckpt.state.flat_parameters import member_shards, run_of
+from distckpt.state.intake import Intake
+from distckpt.state.models import Part
+from distckpt.state.optimizer_fields import SavedOptimizer, top_tensors
+from distckpt.state.shards import Unusable
+
+
+class StateTargets:
+    """Reuses the tensors that the optimizer has, where they fit, so that a load takes no more memory."""
+
+    def __init__(self, intake: Intake, source: SavedOptimizer) -> None:
+        self._intake = intake
+        self._source = source
+        self._reused: set[int] = set()
+
+    def options(self, index: int, group: Mapping[str, Any]) -> dict[str, Any]:
+        """A tensor learning rate stays the same tensor, which a compiled or captured step holds."""
+        names = top_tensors(self._source.groups[index])
+
+        def place(key: str) -> torch.Tensor:
+            live = group.get(names.get(key, ""))
+            if (tensor := self._reuse(key, live)) is not None:
+                return tensor
+            like = live if isinstance(live, torch.Tensor) else group.get("lr")
+            return self._intake.fresh(key, like.device if isinstance(like, torch.Tensor) else "cpu")
+
+        return self._source.options(index, place)
+
+    def states(
+        self,
+        parameter: torch.Tensor,
+        parts: list[Part],
+        fitting: list[Part],
+        group: Mapping[str, Any],
+        live: Mapping[Any, Any],
+    ) -> list[dict[Any, Any]]:
+        """The state of each part that fits. Those of a flat parameter share the tensors that mirror it."""
+        names = [top_tensors(self._source.parameters[part.name].state) for part in fitting]
+        if len(parts) > 1 and not (len(fitting) == len(parts) and all(names)):
+            live = {}  # members with no saved state start from zeros
+        flat: dict[str, torch.Tensor] = {}
+        return [
+            self._source.state(part.name, partial(self._place, parameter, part, own, group, live, flat))
+            for part, own in zip(fitting, names, strict=True)
+        ]
+
+    def _place(
+        self,
+        parameter: torch.Tensor,
+        part: Part,
+        names: dict[str, str],
+        group: Mapping[str, Any],
+        live: Mapping[Any, Any],
+        flat: dict[str, torch.Tensor],
+        key: str,
+    ) -> torch.Tensor:
+        intake, name = self._intake, names.get(key)
+        dtype, shape = intake.spec(key)
+        if part.member is not None and shape == part.member.shape and name != "step":
+            label = name or key.rpartition(f"{part.name}.")[2]
+            if label not in flat:
+                old = live.get(label)
+                fits = isinstance(old, torch.Tensor) and (old.dtype, old.shape) == (dtype, (part.elements,))
+                flat[label] = (
+                    live[label] if fits else torch.zeros(part.elements, dtype=dtype, device=parameter.device)
+                )
+            intake.bind(key, member_shards(part.member, run_of(part.member, flat[label]), 0))
+            return flat[label]
+        if (tensor := self._reuse(key, live.get(name))) is not None:
+            return tensor
+        if name == "step":
+            return intake.fresh(
+                key, parameter.device if group.get("capturable") or group.get("fused") else "cpu"
+            )
+        if is_lazy(parameter) or parameter.is_meta:
+            return intake.fresh(key, "cpu" if parameter.is_meta else parameter.device)
+        if shape == parameter.shape:
+            tensor = self._mirror(parameter, dtype)
+        elif intake.locator.is_dtensor(parameter) and len(shape) == parameter.ndim:
+            tensor = _factor(parameter, dtype, shape)
+        else:
+            return intake.fresh(key, parameter.device)
+        intake.bind(key, intake.locator.locate(tensor, Sharing.COMPARED))
+        return tensor
+
+    def _reuse(self, key: str, live: Any) -> torch.Tensor | None:
+        if not isinstance(live, torch.Tensor) or id(live) in self._reused:
+            return None
+        try:
+            shards = self._intake.locator.locate(live, Sharing.COMPARED)
+        except Unusable:
+            return None
+        if (shards.dtype, shards.shape) != self._intake.spec(key):
+            return None
+        self._reused.add(id(live))
+        self._intake.bind(key, shards)
+        return live
+
+    def _mirror(self, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if parameter.is_xla:
+            from distckpt.state import xla
+
+            return xla.empty_like(parameter, dtype)
+        if dtype == parameter.dtype and self._intake.locator.is_dtensor(parameter):
+            return torch_private.dtensor_like(
+                parameter, torch.empty_like(torch_private.local_tensor(parameter))
+            )
+        return torch.empty_like(parameter, dtype=dtype)
+
+
+def _factor(parameter: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    """Made as Adafactor makes its row and column variances, so that it gets their placements."""
+    return parameter.detach().new_zeros(shape, dtype=dtype)

@@ -1,0 +1,158 @@
+"""Which boxes of a tensor this rank holds, as views of the live memory."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed import get_process_group_ranks
+from torch.nn.parameter import is_lazy
+
+from distckpt.errors import UnsupportedValueError
+from distckpt.format.index import Dims, Sharing
+from distckpt.format.snapshot import Piece, Shards
+from distckpt.state import torch_private
+from distckpt.state.torch_private import imported
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+@dataclass(slots=True)
+class Spread(Shards):
+    """Shards of a tensor that only the ranks together hold, even if this rank has all or none of it."""
+
+
+class Unusable(UnsupportedValueError):
+    """A tensor that can be neither saved nor loaded into. The text follows the tensor's key."""
+
+
+class Locator:
+    """Finds tensors' shards, and remembers the geometry of each DTensor layout that it meets."""
+
+    def __init__(self) -> None:
+        self._dtensor = imported("torch.distributed.tensor", "DTensor")
+        self._sharded_tensor = imported("torch.distributed._shard.sharded_tensor", "ShardedTensor")
+        self._layouts: dict[Hashable, tuple[Dims, Dims, Dims, int]] = {}
+
+    def is_dtensor(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, self._dtensor) and not tensor.is_xla
+
+    def is_spread(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, self._sharded_tensor) or self.is_dtensor(tensor)
+
+    def locate(self, tensor: Any, sharing: Sharing, group: int = 0) -> Shards:
+        """The pieces may have a pending conjugation or negation."""
+        if type(tensor) not in _PLAIN:
+            if isinstance(tensor, self._sharded_tensor):
+                return _sharded_tensor(tensor)
+            if self.is_dtensor(tensor):
+                return self._distributed(tensor)
+        data = dense(tensor)
+        shape = tuple(data.shape)
+        return Shards(data.dtype, shape, [Piece((0,) * len(shape), data)], sharing, group)
+
+    def identity(self, tensor: torch.Tensor) -> Hashable:
+        """Equal for tied tensors, on every rank, for as long as they live."""
+        if type(tensor) not in _PLAIN and self.is_dtensor(tensor):
+            return tensor.shape, self.identity(torch_private.local_tensor(tensor))
+        if type(tensor) not in _PLAIN or tensor.is_xla or tensor.layout != torch.strided or tensor.is_nested:
+            return id(tensor)
+        return (
+            torch_private.storage_identity(tensor.untyped_storage()),
+            tensor.storage_offset(),
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+            tensor.is_conj(),
+            tensor.is_neg(),
+        )
+
+    def _distributed(self, tensor: Any) -> Shards:
+        layout = torch_private.dtensor_layout(tensor)
+        if (known := self._layouts.get(layout)) is None:
+            known = self._layouts[layout] = _geometry(tensor)
+        shape, offsets, sizes, group = known
+        data = dense(torch_private.local_tensor(tensor))
+        if tensor.device_mesh.get_coordinate() is None or 0 in sizes:
+            pieces = [] if 0 not in shape else [Piece((0,) * len(shape), data.new_empty(shape))]
+        elif data.shape == sizes:
+            pieces = [Piece(offsets, data)]
+        else:
+            raise Unusable(
+                f"is a DTensor whose shard has the shape {tuple(data.shape)} where its placements give "
+                f"{sizes}. For uneven shards, pass shape and stride to DTensor.from_local."
+            )
+        return Spread(data.dtype, shape, pieces, Sharing.WRAPPED, group)
+
+
+def shards_of(tensor: torch.Tensor, sharing: Sharing, key: str = "the tensor") -> Shards:
+    """What this rank holds of a tensor, ready to be written. A distributed tensor is always WRAPPED."""
+    try:
+        return resolved(Locator().locate(tensor, sharing))
+    except Unusable as problem:
+        raise UnsupportedValueError(f"{key} {problem}") from None
+
+
+def resolved(shards: Shards) -> Shards:
+    """Make the pieces' memory hold their values."""
+    for index, (offsets, data) in enumerate(shards.pieces):
+        if data.is_conj() or data.is_neg():
+            shards.pieces[index] = Piece(offsets, data.resolve_conj().resolve_neg())
+    return shards
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's memory as a plain tensor, if it is safe to read and write."""
+    if type(tensor) not in _PLAIN:
+        if is_lazy(tensor):
+            raise Unusable("belongs to a lazy module that has no shape yet. Run one forward pass first.")
+        if tensor.is_xla:
+            return tensor
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise Unusable(
+                f"is a {type(tensor).__name__}, a tensor subclass with a memory layout of its own. "
+                "Have its owner's state_dict give plain tensors."
+            )
+        tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
+    if tensor.is_xla:
+        return tensor  # any view of it would lose its SPMD sharding
+    if tensor.is_meta:
+        raise Unusable(
+            "is on the meta device and has no memory. Call to_empty(device=...) on its module first."
+        )
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else str(tensor.layout)
+        raise Unusable(
+            f"is a {kind} tensor. Have its owner's state_dict give dense tensors, such as indices and values."
+        )
+    if count := tensor.numel():
+        if not tensor.is_contiguous():
+            count = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        needed = (int(tensor.storage_offset()) + count) * tensor.element_size()
+        if (held := tensor.untyped_storage().nbytes()) < needed:
+            raise Unusable(
+                f"needs {needed} bytes and its storage has {held}: it is a view of memory that was freed, as "
+                "FSDP frees gathered parameters. Put the module itself in the state, or clone the tensor "
+                "while it is valid."
+            )
+    return tensor.data
+
+
+def _geometry(tensor: Any) -> tuple[Dims, Dims, Dims, int]:
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise Unusable(
+            "is a DTensor with a Partial placement, whose value no rank holds. "
+            "Redistribute it to Replicate or Shard, or put its to_local() in the state."
+        )
+    dense(torch_private.local_tensor(tensor))
+    (chunk,) = tensor.__create_chunk_list__()
+    ranks = tensor.device_mesh.mesh
+    return tuple(tensor.shape), tuple(chunk.offsets), tuple(chunk.sizes), min(ranks.flatten().tolist())
+
+
+def _sharded_tensor(tensor: Any) -> Shards:
+    pieces = [Piece(tuple(part.metadata.shard_offsets), dense(part.tensor)) for part in tensor.local_shards()]
+    group = min(get_process_group_ranks(torch_private.process_group_of(tensor)))
+    return Spread(tensor.dtype, tuple(tensor.size()), pieces, Sharing.WRAPPED, group)

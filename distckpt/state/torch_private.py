@@ -1,0 +1,200 @@
+"""Every use of torch's private attributes by the adapters. Each is the same from torch 2.9 on."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed import get_process_group_ranks, get_rank
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.optim import Optimizer
+
+FSDP1 = ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
+
+_WRAPPERS = {
+    ("torch.nn.parallel.distributed", "DistributedDataParallel"): "module",
+    ("torch.nn.parallel.data_parallel", "DataParallel"): "module",
+    ("torch._dynamo.eval_frame", "OptimizedModule"): "_orig_mod",
+    (
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+        "ActivationWrapper",
+    ): "_checkpoint_wrapped_module",
+    FSDP1: "_fsdp_wrapped_module",
+    (
+        "torch_xla.experimental.spmd_fully_sharded_data_parallel",
+        "SpmdFullyShardedDataParallel",
+    ): "_orig_module",
+}
+
+# These only fill in what checkpoints older than torch 0.4.1 lack.
+_IDLE_LOADERS = {kind._load_from_state_dict for kind in (nn.Module, _NormBase, _InstanceNorm)}
+
+
+def imported(module: str, name: str) -> Any:
+    """A class for `isinstance`, or no classes if its module, which may be slow to import, is not in use."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def wrapped_child(kind: type) -> str | None:
+    """If modules of this class only wrap another, the name under which they hold it."""
+    return next((child for path, child in _WRAPPERS.items() if issubclass(kind, imported(*path))), None)
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
+
+
+@contextmanager
+def substituted(changes: Iterable[tuple[nn.Module, dict[str, Any], dict[str, Any]]]) -> Iterator[None]:
+    """Give each module other children and parameters for a moment, unseen by hooks and `__setattr__`."""
+    originals = []
+    try:
+        for module, modules, parameters in changes:
+            originals.append((module, module._modules, module._parameters))
+            vars(module).update(_modules=modules, _parameters=parameters)
+        yield
+    finally:
+        for module, modules, parameters in reversed(originals):
+            vars(module).update(_modules=modules, _parameters=parameters)
+
+
+def _foreign(*registries: dict[int, Any]) -> bool:
+    """Whether any hook is not FSDP2's, whose hooks serve loads that replace tensors."""
+    return any(
+        not (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp")
+        for registry in registries
+        for hook in registry.values()
+    )
+
+
+def has_own_loading(module: nn.Module) -> bool:
+    """Whether saving or loading this module does more than copy its tensors and extra state."""
+    kind = type(module)
+    return (
+        kind._load_from_state_dict not in _IDLE_LOADERS
+        or kind._save_to_state_dict is not nn.Module._save_to_state_dict
+        or getattr(module.state_dict, "__func__", None) is not nn.Module.state_dict
+        or getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
+        or _foreign(
+            module._state_dict_hooks, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
+        )
+    )
+
+
+def optimizer_has_own_saving(optimizer: Optimizer) -> bool:
+    return type(optimizer).state_dict is not Optimizer.state_dict or bool(
+        optimizer._optimizer_state_dict_post_hooks
+    )
+
+
+def optimizer_has_own_loading(optimizer: Optimizer) -> bool:
+    return type(optimizer).load_state_dict is not Optimizer.load_state_dict or bool(
+        optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks
+    )
+
+
+def ddp_parameters(ddp: Any) -> list[nn.Parameter]:
+    """The parameters that DDP keeps equal, which leaves out those that it was told to ignore."""
+    return list(ddp._module_parameters)
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """`to_local()`, without its trip through autograd."""
+    local: torch.Tensor = dtensor._local_tensor
+    return local
+
+
+def dtensor_layout(dtensor: Any) -> Any:
+    """Equal for DTensors of one shape, dtype, mesh and placement, and quick to hash."""
+    return dtensor._spec
+
+
+def dtensor_like(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """Wrap `local`, which has the dtype and shape of `dtensor`'s own shard."""
+    wrapped: torch.Tensor = type(dtensor)(local, dtensor._spec, requires_grad=False)
+    return wrapped
+
+
+def process_group_of(sharded_tensor: Any) -> Any:
+    return sharded_tensor._process_group
+
+
+def storage_identity(storage: torch.UntypedStorage) -> int:
+    """Unlike the address, this tells empty storages apart."""
+    return int(storage._cdata)
+
+
+class FlatMember(NamedTuple):
+    """One of the model's parameters inside an FSDP1 flat parameter."""
+
+    homes: list[tuple[nn.Module, str]]
+    """The modules that had it, each with its name there. A tied parameter has several."""
+    shape: torch.Size
+    strides: tuple[int, ...] | None
+    """Given if it was flattened in memory order rather than row by row."""
+    first: int
+    """This rank holds `length` of its elements from `first` on, at `position` in the shard."""
+    length: int
+    position: int
+    original: nn.Parameter | None
+    """With `use_orig_params`, what the optimizer holds."""
+    tensor_parallel: bool
+
+
+class FlatUnit(NamedTuple):
+    parameter: nn.Parameter
+    shard: torch.Tensor
+    members: list[FlatMember]
+    lowest_rank: int
+
+
+def flat_unit(fsdp: Any) -> FlatUnit | None:
+    """The parameters that one FSDP1 wrapper has flattened, if any."""
+    if fsdp._handle is None:
+        return None
+    flat = fsdp._handle.flat_param
+    members = {}
+    for index, (info, part) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+        members[info.module, info.param_name] = FlatMember(
+            homes=[(info.module, info.param_name)],
+            shape=flat._shapes[index],
+            strides=None if flat._contiguities[index] else flat._strides[index],
+            first=part.intra_param_start_idx or 0,
+            length=part.numel_in_shard or 0,
+            position=part.offset_in_shard or 0,
+            original=flat._params[index] if flat._params else None,
+            tensor_parallel=flat._param_extensions[index] is not None,
+        )
+    for info in flat._shared_param_infos:
+        members[info.prim_module, info.prim_param_name].homes.append((info.module, info.param_name))
+    lowest = min(get_process_group_ranks(fsdp.process_group))
+    if (replicas := getattr(fsdp, "_inter_node_pg", None)) is not None:
+        # Hybrid sharding is a grid: this is the corner of this rank's row and column.
+        lowest += min(get_process_group_ranks(replicas)) - get_rank()
+    return FlatUnit(flat, getattr(flat, "_local_shard", flat).data, list(members.values()), lowest)
+
+
+def drop_gathered_parameters(fsdp: Any) -> None:
+    """After a forward with no backward, FSDP1 keeps the whole parameters, and would use them again."""
+    handle = fsdp._handle
+    if handle is None or not handle.uses_sharded_strategy:
+        return
+    if handle._skipped_use_sharded_views:
+        handle._use_sharded_views()
+    for name in ("_full_param_padded", "_full_prec_full_param_padded"):
+        if (gathered := getattr(handle.flat_param, name, None)) is not None:
+            gathered.untyped_storage().resize_(0)
+    handle._prefetched = False
