@@ -255,7 +255,7 @@ def _integer(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def _check_arguments(dataset: Any, options: Mapping[str, Any]) -> None:
+def _check_arguments(dataset: Any, options: dict[str, Any]) -> None:
     if isinstance(dataset, DataLoader):
         raise TypeError("ResumableLoader replaces a DataLoader: give it the dataset itself (loader.dataset)")
     if isinstance(dataset, IterableDataset) or not (
@@ -268,7 +268,7 @@ def _check_arguments(dataset: Any, options: Mapping[str, Any]) -> None:
     if len(dataset) == 0:
         raise ValueError("the dataset is empty")
     for option, reason in _OWN_OPTIONS.items():
-        if option in options:
+        if options.pop(option, None) is not None:
             raise TypeError(f"ResumableLoader takes no {option}: {reason}. Leave the option out.")
     if not options.get("in_order", True):
         raise ValueError(
