@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch_xla
 
 _native = torch_xla._XLAC
+
+FsdpContents = list[tuple[list[tuple[torch.nn.Module, str]], torch.Size]]
+"""The parameters in one flat tensor, in order: the modules and names that each had, and its shape."""
 
 
 def started() -> bool:
@@ -48,3 +52,23 @@ def gather_rows(row: torch.Tensor, sharding: Any) -> torch.Tensor:
     shards = [row[None]] * torch_xla.runtime.addressable_runtime_device_count()
     rows: torch.Tensor = _native._global_tensor_from_cpu_shards(shards, sharding).cpu()
     return rows
+
+
+def fsdp_shards(wrapper: Any) -> Iterator[tuple[torch.Tensor, FsdpContents]]:
+    """The shards of one XlaFullyShardedDataParallel. Its `get_shard_metadata` leaves out tied names."""
+    for shard, full, info in zip(
+        wrapper.sharded_params, wrapper.full_params, wrapper.full_param_infos, strict=True
+    ):
+        if hasattr(full, "_param_infos"):  # flatten_parameters=True
+            infos, shapes, tied = full._param_infos, full._param_shapes, full._shared_param_infos
+        else:
+            infos, shapes, tied = [info], [shard._orig_size], wrapper.shared_full_param_infos
+        homes = {(module, name): [(module, name)] for _, module, name in infos}
+        for _, _, module, name, *first in tied:
+            homes.get(tuple(first), []).append((module, name))
+        yield shard, list(zip(homes.values(), shapes, strict=True))
+
+
+def drop_gathered_parameters(wrapper: Any) -> None:
+    """After a forward with no backward, the wrapper keeps the whole parameters and would use them again."""
+    wrapper._free_full_params(apply_opt_barrier=False)

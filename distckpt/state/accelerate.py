@@ -1,0 +1,134 @@
+"""The Accelerator and what it has prepared. Import this only once accelerate is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderAdapter
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
+
+from distckpt.errors import UnsupportedValueError
+from distckpt.format.index import Sharing
+from distckpt.format.snapshot import ItemSnapshot, SavedItem
+from distckpt.state.accelerate_position import Position
+from distckpt.state.adapter import Adapter, Context, Restore
+from distckpt.state.intake import Intake
+from distckpt.state.stateful import StatefulAdapter
+
+_OTHER_ENGINES = ("DEEPSPEED", "MEGATRON_LM")
+
+
+def unwrap(obj: Any) -> Any:
+    """The optimizer or scheduler inside a prepared one, which adds no state of its own."""
+    while isinstance(obj, AcceleratedOptimizer | AcceleratedScheduler):
+        if isinstance(obj, AcceleratedScheduler):
+            obj = obj.scheduler
+        else:
+            _refuse_other_engines(obj.accelerator_state)
+            obj = obj.optimizer
+    return obj
+
+
+def claim(name: str, obj: Any, context: Context) -> Adapter | None:
+    """The adapter of an Accelerator or a prepared loader. From now on, the loader counts its batches."""
+    if isinstance(obj, Accelerator):
+        _refuse_other_engines(obj.state)
+        return AcceleratorAdapter(name, obj, context)
+    if isinstance(obj, DataLoaderAdapter) or _is_xla_loader(obj):
+        return LoaderAdapter(name, Position.of(obj), context)
+    return None
+
+
+def guard(obj: Any, adapter: Adapter) -> Adapter:
+    """`adapter`, made busy during gradient accumulation if `obj` is a prepared optimizer."""
+    return _Accumulating(adapter, obj.gradient_state) if isinstance(obj, AcceleratedOptimizer) else adapter
+
+
+class AcceleratorAdapter(StatefulAdapter):
+    """What only the Accelerator holds. Its models, optimizers, schedulers and loaders are items of their own."""
+
+    def get(self) -> Any:
+        scaler = self.obj.scaler
+        return {
+            "step": self.obj.step,
+            "scaler": None if scaler is None else scaler.state_dict(),
+            "registered": [each.state_dict() for each in self.obj._custom_objects],
+        }
+
+    def put(self, value: Any) -> None:
+        self.obj.step = value["step"]
+        self.obj.sync_gradients = True  # as at every save
+        # A scaler only guards fp16 against underflow, so a run may gain or lose one with its hardware.
+        if self.obj.scaler is not None and value["scaler"]:
+            self.obj.scaler.load_state_dict(value["scaler"])
+        for each, state in zip(self.obj._custom_objects, value["registered"], strict=False):
+            each.load_state_dict(state)
+
+    def busy(self) -> str | None:
+        return _accumulating(self.obj.gradient_state)
+
+    def _restore(self, intake: Intake, value: Any) -> Restore:
+        if not isinstance(value, Mapping) or value.keys() != {"step", "scaler", "registered"}:
+            intake.targets.clear()
+            return intake.wrong_kind("an Accelerator")
+        saved, live = len(value["registered"]), len(self.obj._custom_objects)
+        intake.missing = [f"registered.{index}" for index in range(saved, live)]
+        intake.unclaimed = [f"registered.{index}" for index in range(live, saved)]
+        return super()._restore(intake, value)
+
+
+class LoaderAdapter(StatefulAdapter):
+    sharing = Sharing.PER_RANK
+
+    def reusable(self) -> Any:
+        return None
+
+    def _restore(self, intake: Intake, value: Any) -> Restore:
+        if not isinstance(value, Mapping) or not isinstance(value.get("layout"), Mapping):
+            intake.targets.clear()
+            return intake.wrong_kind("a data loader that accelerate has prepared")
+        for key, expected in self.obj.layout().items():
+            if value["layout"].get(key) != expected:
+                intake.misfit(key, value["layout"].get(key), expected)
+        return intake.finish(lambda: None) if intake.mismatched else super()._restore(intake, value)
+
+
+class _Accumulating(Adapter):
+    def __init__(self, inner: Adapter, gradient_state: Any) -> None:
+        self._inner = inner
+        self._gradient_state = gradient_state
+        self.handles_resize = inner.handles_resize
+
+    def capture(self) -> ItemSnapshot:
+        return self._inner.capture()
+
+    def prepare(self, saved: SavedItem) -> Restore:
+        return self._inner.prepare(saved)
+
+    def busy(self) -> str | None:
+        return _accumulating(self._gradient_state) or self._inner.busy()
+
+
+def _accumulating(gradient_state: Any) -> str | None:
+    if gradient_state.sync_gradients:
+        return None
+    return (
+        "accelerate is in the middle of accumulating gradients, and gradients are not saved. "
+        "Save under `if accelerator.sync_gradients:`, or call maybe_save, which waits for it"
+    )
+
+
+def _is_xla_loader(obj: Any) -> bool:
+    # accelerate defines the class only where it finds torch_xla.
+    return any(kind.__name__ == "MpDeviceLoaderWrapper" for kind in type(obj).__mro__)
+
+
+def _refuse_other_engines(state: Any) -> None:
+    if (engine := state.distributed_type.name) in _OTHER_ENGINES:
+        raise UnsupportedValueError(
+            f"accelerate is running {engine}, which keeps parameters and optimizer state where distckpt cannot "
+            "see them. Use accelerator.save_state, or train with DDP or FSDP."
+        )

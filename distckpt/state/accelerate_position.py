@@ -1,0 +1,214 @@
+"""Where a loader that accelerate has prepared stands in its epoch, and the way back to there.
+
+Such a loader does not count its batches, and on XLA a thread runs far ahead of the training loop. So the
+loader is given a subclass whose `__iter__` counts what the loop has received. To resume, the epoch begins
+again from the generators' states at its start, and the batches that were already seen are passed over.
+"""
+
+from __future__ import annotations
+
+import logging
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.data_loader import DataLoaderShard, SeedableRandomSampler
+from torch.utils.data import IterableDataset
+
+from distckpt.errors import StateMismatchError
+from distckpt.state.loader_random import borrowed_rng
+
+logger = logging.getLogger("distckpt")
+
+_END = object()
+
+
+class Position:
+    """Lives on the loader, and has the `state_dict` that the loader lacks."""
+
+    def __init__(self, loader: Any) -> None:
+        self._shard = getattr(loader, "dataloader", loader)  # XLA's wrapper holds the real one
+        self._epoch: dict[str, Any] | None = None
+        """The epoch under way: how it began, and how far it has come."""
+        self._loads = 0
+        self._restored = False
+        self._seen = False
+
+    @classmethod
+    def of(cls, loader: Any) -> Position:
+        if "_distckpt_position" not in vars(loader):
+            loader._distckpt_position = cls(loader)
+            # The loader overrides `__class__` to pass for a DataLoader.
+            vars(object)["__class__"].__set__(loader, _counting(type(loader)))
+        position: Position = loader._distckpt_position
+        return position
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._seen and any(
+            each is self._shard for each in self._shard.gradient_state.dataloader_references
+        ):
+            logger.warning(
+                "a prepared data loader was iterated before the CheckpointManager was created, and is saved "
+                "as at the start of an epoch. Create the manager before calling iter() on the loader."
+            )
+        return {"layout": self.layout(), **(self._epoch or self._beginning(None))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._epoch = {key: value for key, value in state.items() if key != "layout"}
+        self._shard.iteration = state["epoch"]
+        self._loads += 1
+        self._restored = self._seen = True
+
+    def layout(self) -> dict[str, Any]:
+        """What has to be the same for a position to mean the same."""
+        try:
+            length = len(self._shard)
+        except TypeError:
+            length = None
+        return {"batches per epoch": length, "generators": len(self._generators())}
+
+    def iterate(self, loader: Any, plain: Any) -> Iterator[Any]:
+        """`plain(loader)` with every batch counted. An iteration that is under way follows a load."""
+        self._seen = True
+        loads = -1
+        while True:
+            if loads != self._loads:
+                loads = self._loads
+                batches, epoch = self._begin(loader, plain)
+            before = _host_rng()
+            if (batch := next(batches, _END)) is _END:
+                self._epoch = None
+                return
+            # The loader reads one batch ahead, so the next one is made from `before`, not from what is saved.
+            epoch.update(batches=epoch["batches"] + 1, rng_before_last=before)
+            self._epoch = epoch
+            yield batch
+
+    def _begin(self, loader: Any, plain: Any) -> tuple[Iterator[Any], dict[str, Any]]:
+        saved, self._restored = self._epoch if self._restored else None, False
+        if saved is not None:
+            self._rewind(saved)
+        if saved is None or not saved["batches"]:
+            self._epoch = self._beginning(_host_rng())
+            return plain(loader), self._epoch
+        count = saved["batches"]
+        with borrowed_rng(), _xla_seed_kept(), self._without_reading(count - 1):
+            _set_host_rng(saved["rng_at_start"])
+            batches = plain(loader)
+            passed = sum(1 for _ in islice(batches, count - 1))
+            if passed:
+                _set_host_rng(saved["rng_before_last"])
+            if next(batches, _END) is _END:
+                raise StateMismatchError(
+                    f"the data loader was saved after {count} batches of its epoch, but now has only {passed}. "
+                    "Restore the data, or leave the loader out with load(only=[...])."
+                )
+        return batches, saved
+
+    def _beginning(self, rng: Any) -> dict[str, Any]:
+        base = self._shard.base_dataloader
+        return {
+            "epoch": self._shard.iteration,
+            "batches": 0,
+            "generators": [generator.get_state() for generator in self._generators()],
+            "seeds": [sampler.initial_seed for sampler in self._seedable()],
+            "iterator_exists": base._iterator is not None and (base.persistent_workers or _primed(base)),
+            "rng_at_start": rng,
+        }
+
+    def _rewind(self, saved: dict[str, Any]) -> None:
+        base = self._shard.base_dataloader
+        # A new iterator draws its workers' seed and a kept one does not, which shifts the shuffle.
+        if not saved["iterator_exists"]:
+            base._iterator = None
+            if _primed(base):
+                base._initial_iter_for_state_dict = False
+        elif base._iterator is None:
+            with borrowed_rng():
+                iter(base)
+        for sampler, seed in zip(self._seedable(), saved["seeds"], strict=False):
+            sampler.initial_seed = seed
+        for generator, state in zip(self._generators(), saved["generators"], strict=True):
+            generator.set_state(state)
+
+    @contextmanager
+    def _without_reading(self, count: int) -> Iterator[None]:
+        """Give blanks for the first batches where that changes nothing: no worker or stream has a state."""
+        base = self._shard.base_dataloader
+        stateless = not (
+            base.num_workers or isinstance(base.dataset, IterableDataset) or hasattr(base, "state_dict")
+        )
+        if not (stateless and isinstance(self._shard, DataLoaderShard)):
+            yield
+            return
+
+        def batches() -> Iterator[Any]:
+            real = iter(base)
+            return chain((0 for _ in islice(real._sampler_iter, count)), real)
+
+        vars(base)["__iter__"] = batches  # accelerate calls it by name
+        try:
+            yield
+        finally:
+            del vars(base)["__iter__"]
+
+    def _sources(self) -> list[Any]:
+        """The loader, and the samplers and datasets nested in it."""
+        found = [self._shard.base_dataloader]
+        for source in found:
+            for name in ("batch_sampler", "sampler", "dataset"):
+                inner = getattr(source, "__dict__", {}).get(name)
+                if inner is not None and not any(inner is each for each in found):
+                    found.append(inner)
+        return found
+
+    def _seedable(self) -> list[Any]:
+        return [source for source in self._sources() if isinstance(source, SeedableRandomSampler)]
+
+    def _generators(self) -> list[torch.Generator]:
+        # A seedable sampler makes its generator late, and reseeds it for every epoch.
+        held = (
+            getattr(source, "generator", None)
+            for source in self._sources()
+            if not isinstance(source, SeedableRandomSampler)
+        )
+        return list({id(each): each for each in held if isinstance(each, torch.Generator)}.values())
+
+
+@cache
+def _counting(kind: Any) -> type:
+    def __iter__(self: Any) -> Iterator[Any]:
+        return Position.of(self).iterate(self, kind.__iter__)
+
+    return type(kind.__name__, (kind,), {"__iter__": __iter__, "__module__": __name__})
+
+
+def _primed(base: Any) -> bool:
+    """Whether a StatefulDataLoader has made the iterator of its first epoch in advance."""
+    return bool(getattr(base, "_initial_iter_for_state_dict", False))
+
+
+def _host_rng() -> tuple[Any, ...]:
+    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+
+
+def _set_host_rng(state: tuple[Any, ...]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    torch.set_rng_state(state[2])
+
+
+def _xla_seed_kept() -> AbstractContextManager[None]:
+    """XLA's loader ends a step with every batch, and each step advances the seed."""
+    if "torch_xla" in sys.modules:
+        from distckpt.runtime import xla
+
+        if xla.in_use():
+            return xla.seed_kept()
+    return nullcontext()
