@@ -12,7 +12,7 @@ from distckpt.format.index import Tree
 from distckpt.format.snapshot import Piece, SavedItem, Shards, Targets, TensorSpec
 from distckpt.format.values import decode
 from distckpt.state.adapter import Restore
-from distckpt.state.shards import Locator
+from distckpt.state.shards import Locator, on_xla
 
 MODULE, OPTIMIZER, VALUE = "module", "optimizer", "value"
 """Kinds of item. A module has a field for each key, and a value has one field, which is named VALUE too."""
@@ -41,7 +41,7 @@ class Intake:
         """Read a saved tensor into live memory of its shape."""
         pieces = self.targets.setdefault(key, [])
         for offsets, data in shards.pieces:
-            if not data.is_xla:
+            if not on_xla(data):
                 if not data.is_contiguous() and 0 in data.stride():
                     # An expanded tensor has room for one slice only.
                     data = data[tuple(slice(None if step else 1) for step in data.stride())]

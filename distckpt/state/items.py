@@ -34,17 +34,24 @@ def adapt(state: Mapping[str, Any], context: Context, *, rng: bool = True) -> di
             'such as {"model": model, "optimizer": optimizer}.'
         )
     check_names(state)
-    accelerate = _accelerate()
+    accelerate, xla = _glue("accelerate", "accelerate"), _glue("xla", "torch_xla")
     given = {name: _unmarked(name, item) for name, item in state.items()}
     objects = {name: accelerate.unwrap(obj) if accelerate else obj for name, obj in given.items()}
+    modules = {name: obj for name, obj in objects.items() if isinstance(obj, torch.nn.Module)}
     models = Models()
+    models.adapters = {name: ModuleAdapter(name, module, context) for name, module in modules.items()}
+    adapters: dict[str, Adapter] = {}
     for name, obj in objects.items():
-        if isinstance(obj, torch.nn.Module):
-            models.adapters[name] = ModuleAdapter(name, obj, context)
-    adapters = {}
-    for name, obj in objects.items():
-        inner = _claimed(name, obj, context) or _adapter(name, obj, context, models)
-        adapter = _on_host(accelerate.guard(given[name], inner) if accelerate else inner)
+        adapter = inner = (
+            (accelerate and accelerate.claim(name, obj, context))
+            or (xla and xla.claim(name, obj, context, modules))
+            or loader_adapter(name, obj, context)
+            or _adapter(name, obj, context, models)
+        )
+        if accelerate:
+            adapter = accelerate.guard(given[name], adapter)
+        if xla:
+            adapter = xla.OnHost(adapter)
         if isinstance(state[name], PerRank):
             adapter = PerRankAdapter(adapter, context.rank)
         elif isinstance(state[name], Replicated) and not (
@@ -53,7 +60,8 @@ def adapt(state: Mapping[str, Any], context: Context, *, rng: bool = True) -> di
             adapter = ReplicatedAdapter(adapter, context.rank)
         adapters[name] = adapter
     if rng:
-        adapters[rng_item.NAME] = _on_host(rng_item.RngAdapter(context))
+        adapter = rng_item.RngAdapter(context)
+        adapters[rng_item.NAME] = xla.OnHost(adapter) if xla else adapter
     return adapters
 
 
@@ -90,14 +98,9 @@ def _unmarked(name: str, item: Any) -> Any:
     return item
 
 
-def _claimed(name: str, obj: Any, context: Context) -> Adapter | None:
-    """The adapter for a data loader, or for an object that belongs to accelerate."""
-    accelerate = _accelerate()
-    return (accelerate and accelerate.claim(name, obj, context)) or loader_adapter(name, obj, context)
-
-
-def _accelerate() -> Any:
-    return importlib.import_module("distckpt.state.accelerate") if "accelerate" in sys.modules else None
+def _glue(name: str, library: str) -> Any:
+    """Our module for a library, if the user has imported that library."""
+    return importlib.import_module(f"distckpt.state.{name}") if library in sys.modules else None
 
 
 def _adapter(name: str, obj: Any, context: Context, models: Models) -> Adapter:
@@ -131,11 +134,3 @@ def _remedy(name: str, obj: Any) -> str:
         f'{kind} Keep it in a dict, as in progress = {{{name!r}: ...}} and state["progress"] = progress, and '
         "read it from there after a load; or give its class state_dict() and load_state_dict()."
     )
-
-
-def _on_host(adapter: Adapter) -> Adapter:
-    if "torch_xla" not in sys.modules:
-        return adapter
-    from distckpt.state import xla
-
-    return xla.OnHost(adapter)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from distckpt.format.index import Dims
 from distckpt.state.modules import ModuleAdapter
 from distckpt.state.shards import Locator
 from distckpt.state.torch_private import FlatMember
@@ -51,6 +52,33 @@ class Models:
             for item, held in reversed(found)
             for key, parts in held.items()
         }
+
+    def sharded_like(self, key: str, shape: Dims) -> torch.Tensor | None:
+        """A DTensor parameter of this shape: the one that `key` ends in the name of, or else the first."""
+        fitting = self._dtensors.get(shape, {})
+        words = key.split(".")
+        names = (".".join(words[start:]) for start in range(len(words)))
+        name = next((name for name in names if name in fitting), next(iter(fitting), None))
+        return None if name is None else fitting[name].detach()
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Where the models compute, or this process would."""
+        for adapter in self.adapters.values():
+            for parameter in adapter.module.parameters():
+                if not (parameter.is_cpu or parameter.is_meta):
+                    return parameter.device
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+    @cached_property
+    def _dtensors(self) -> dict[Dims, dict[str, torch.Tensor]]:
+        is_dtensor = Locator().is_dtensor
+        by_shape: dict[Dims, dict[str, torch.Tensor]] = {}
+        for adapter in self.adapters.values():
+            for name, parameter in adapter.survey.parameters.items():
+                if is_dtensor(parameter):
+                    by_shape.setdefault(tuple(parameter.shape), {}).setdefault(name, parameter)
+        return by_shape
 
     @cached_property
     def _identities(self) -> set[Hashable]:

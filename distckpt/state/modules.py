@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from distckpt.errors import StateMismatchError
 from distckpt.format.index import Sharing
 from distckpt.format.snapshot import Field, ItemSnapshot, SavedItem
-from distckpt.state import torch_private
+from distckpt.state import ddp, torch_private
 from distckpt.state.adapter import Adapter, Context, Restore
 from distckpt.state.capture import Capture
 from distckpt.state.intake import MODULE, VALUE, Intake, entries, tensor_key
@@ -26,8 +26,6 @@ from distckpt.state.survey import Survey, accepts
 logger = logging.getLogger("distckpt")
 
 _EXTRA_STATE = "_extra_state"
-_SKIPS_SYNC = "ddp_skips_buffer_sync"
-"""A note: after a forward without gradients, DDP's next forward does not broadcast rank 0's buffers."""
 
 
 class ModuleAdapter(Adapter):
@@ -52,8 +50,7 @@ class ModuleAdapter(Adapter):
                 snapshot.tensors[key].frozen = True
         if config := _transformers_config(survey.root):
             snapshot.notes["config.json"] = config
-        if skipping := [str(i) for i, ddp in enumerate(survey.ddp) if not ddp.require_forward_param_sync]:
-            snapshot.notes[_SKIPS_SYNC] = " ".join(skipping)
+        snapshot.notes.update(ddp.notes_on(survey.ddp))
         return snapshot
 
     def prepare(self, saved: SavedItem) -> Restore:
@@ -109,8 +106,7 @@ class ModuleAdapter(Adapter):
 
     def _apply(self, loaded: dict[str, Any], notes: dict[str, str]) -> None:
         survey = self.survey
-        for index, ddp in enumerate(survey.ddp):
-            ddp.require_forward_param_sync = str(index) not in notes.get(_SKIPS_SYNC, "").split()
+        ddp.restore(survey.ddp, notes, self.context.world_size)
         for wrapper in survey.fsdp1:
             torch_private.drop_gathered_parameters(wrapper)
         if any(map(torch_private.has_own_loading, survey.modules.values())):

@@ -15,7 +15,7 @@ from distckpt.state.flat_parameters import member_shards, run_of
 from distckpt.state.intake import Intake
 from distckpt.state.models import Part
 from distckpt.state.optimizer_fields import SavedOptimizer, top_tensors
-from distckpt.state.shards import Unusable
+from distckpt.state.shards import Unusable, on_xla
 
 
 class StateTargets:
@@ -110,7 +110,7 @@ class StateTargets:
         return live
 
     def _mirror(self, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        if parameter.is_xla:
+        if on_xla(parameter):
             from distckpt.state import xla
 
             return xla.empty_like(parameter, dtype)

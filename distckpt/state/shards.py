@@ -37,7 +37,7 @@ class Locator:
         self._layouts: dict[Hashable, tuple[Dims, Dims, Dims, int]] = {}
 
     def is_dtensor(self, tensor: torch.Tensor) -> bool:
-        return isinstance(tensor, self._dtensor) and not tensor.is_xla
+        return isinstance(tensor, self._dtensor) and not on_xla(tensor)
 
     def is_spread(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, self._sharded_tensor) or self.is_dtensor(tensor)
@@ -57,7 +57,7 @@ class Locator:
         """Equal for tied tensors, on every rank, for as long as they live."""
         if type(tensor) not in _PLAIN and self.is_dtensor(tensor):
             return tensor.shape, self.identity(torch_private.local_tensor(tensor))
-        if type(tensor) not in _PLAIN or tensor.is_xla or tensor.layout != torch.strided or tensor.is_nested:
+        if type(tensor) not in _PLAIN or on_xla(tensor) or tensor.layout != torch.strided or tensor.is_nested:
             return id(tensor)
         return (
             torch_private.storage_identity(tensor.untyped_storage()),
@@ -95,6 +95,10 @@ def shards_of(tensor: torch.Tensor, sharing: Sharing, key: str = "the tensor") -
         raise UnsupportedValueError(f"{key} {problem}") from None
 
 
+def on_xla(tensor: Any) -> bool:
+    return bool(tensor.is_xla)
+
+
 def resolved(shards: Shards) -> Shards:
     """Make the pieces' memory hold their values."""
     for index, (offsets, data) in enumerate(shards.pieces):
@@ -108,7 +112,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor) not in _PLAIN:
         if is_lazy(tensor):
             raise Unusable("belongs to a lazy module that has no shape yet. Run one forward pass first.")
-        if tensor.is_xla:
+        if on_xla(tensor):
             return tensor
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Unusable(
@@ -116,7 +120,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
                 "Have its owner's state_dict give plain tensors."
             )
         tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
-    if tensor.is_xla:
+    if on_xla(tensor):
         return tensor  # any view of it would lose its SPMD sharding
     if tensor.is_meta:
         raise Unusable(

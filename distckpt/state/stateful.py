@@ -15,14 +15,18 @@ import torch
 
 from distckpt.errors import StateMismatchError
 from distckpt.format.index import Sharing
-from distckpt.format.snapshot import ItemSnapshot, SavedItem
+from distckpt.format.snapshot import ItemSnapshot, SavedItem, Shards
 from distckpt.format.values import encode
 from distckpt.state.adapter import Adapter, Context, Restore
 from distckpt.state.capture import Capture, free_key
-from distckpt.state.intake import VALUE, Intake, tensor_key
+from distckpt.state.intake import VALUE, Intake, entries, tensor_key
 from distckpt.state.models import Models
 from distckpt.state.reading import whole_value
-from distckpt.state.shards import Unusable
+from distckpt.state.shards import Spread, Unusable, on_xla
+
+_HOMES = "homes"
+"""A field that says, of each tensor that was not a whole one on the CPU, where it was."""
+_SHARDED, _DEVICE = "sharded", "device"
 
 
 class StatefulAdapter(Adapter):
@@ -53,12 +57,16 @@ class StatefulAdapter(Adapter):
     def capture(self) -> ItemSnapshot:
         capture = Capture(self.name, VALUE, self.context.allow_pickle)
         capture.add(VALUE, self.get(), self.sharing, path="")
+        tensors = capture.snapshot.tensors
+        if homes := {key: home for key, shards in tensors.items() if (home := _home(shards))}:
+            capture.add(_HOMES, homes, self.sharing)
         return capture.snapshot
 
     def prepare(self, saved: SavedItem) -> Restore:
         intake = Intake(saved, self.context.allow_pickle)
         live = tensors_in(self.reusable())
-        value = whole_value(intake, partial(self._place, intake, live, set()))
+        homes = entries(saved.fields.get(_HOMES)) if saved.kind == VALUE else None
+        value = whole_value(intake, partial(self._place, intake, live, homes or {}, set()))
         return self._restore(intake, value)
 
     def _restore(self, intake: Intake, value: Any) -> Restore:
@@ -69,11 +77,16 @@ class StatefulAdapter(Adapter):
         return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
     def _place(
-        self, intake: Intake, live: dict[str, torch.Tensor], taken: set[Hashable], key: str
+        self,
+        intake: Intake,
+        live: dict[str, torch.Tensor],
+        homes: dict[str, Any],
+        taken: set[Hashable],
+        key: str,
     ) -> torch.Tensor:
         spec = intake.spec(key)
         if (tensor := live.get(key)) is None:
-            return intake.fresh(key)
+            return self._new(intake, key, homes.get(key))
         identity = intake.locator.identity(tensor)
         stays = self._must_stay(tensor) or intake.locator.is_spread(tensor)
         try:
@@ -96,6 +109,15 @@ class StatefulAdapter(Adapter):
         taken.add(identity)
         intake.bind(key, shards)
         return tensor
+
+    def _new(self, intake: Intake, key: str, home: object) -> torch.Tensor:
+        """For a tensor that the fresh object lacks, as an EMA may before its first update."""
+        dtype, shape = intake.spec(key)
+        if home == _SHARDED and (like := self.models.sharded_like(key, shape)) is not None:
+            tensor = torch.empty_like(like, dtype=dtype)
+            intake.bind(key, intake.locator.locate(tensor, self.sharing))
+            return tensor
+        return intake.fresh(key, self.models.device if home == _DEVICE else "cpu")
 
 
 class DictAdapter(StatefulAdapter):
@@ -167,8 +189,14 @@ def tensors_in(value: Any, path: str = "") -> dict[str, torch.Tensor]:
     return found
 
 
+def _home(shards: Shards) -> str | None:
+    if isinstance(shards, Spread):
+        return _SHARDED
+    return None if shards.pieces[0].data.is_cpu else _DEVICE
+
+
 def _is_writable(tensor: torch.Tensor) -> bool:
-    if tensor.is_xla:
+    if on_xla(tensor):
         return True
     return not tensor.requires_grad and (tensor.is_contiguous() or 0 not in tensor.stride())
 
@@ -179,7 +207,7 @@ def _refill(live: MutableMapping[Any, Any], saved: Mapping[Any, Any], used: set[
     before = dict(live)
     live.clear()
     for key, value in saved.items():
-        old = before.get(key)
+        old: Any = before.get(key)
         if type(old) is type(value) and id(old) not in used:
             if isinstance(old, dict):
                 _refill(old, value, used)

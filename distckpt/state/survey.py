@@ -78,7 +78,7 @@ class Survey:
 
         self.modules[prefix] = module
         parameters = own = torch_private.own_parameters(module)
-        if self.fsdp1 and (module in self._stand_ins or "_flat_param" in own):
+        if self._stand_ins and (module in self._stand_ins or "_flat_param" in own):
             parameters = own | self._stand_ins.get(module, {})
             parameters.pop("_flat_param", None)
         for name, parameter in parameters.items():
@@ -102,16 +102,18 @@ class Survey:
             self.replicated.update(dict.fromkeys(map(id, torch_private.ddp_parameters(wrapper)), lowest))
         elif isinstance(wrapper, imported(*torch_private.FSDP1)) and wrapper not in self.fsdp1:
             self.fsdp1.append(wrapper)
-            if (unit := torch_private.flat_unit(wrapper)) is None:
-                return
-            for member in unit.members:
-                stand_in = nn.Parameter(
-                    torch.empty(member.shape, dtype=unit.shard.dtype, device="meta"),
-                    (unit.parameter if member.original is None else member.original).requires_grad,
-                )
-                self.flattened[id(stand_in)] = Flattened(unit, member)
-                for home, name in member.homes:
-                    self._stand_ins.setdefault(home, {})[name] = stand_in
+            if (unit := torch_private.flat_unit(wrapper)) is not None:
+                self._note_unit(unit)
+
+    def _note_unit(self, unit: FlatUnit) -> None:
+        for member in unit.members:
+            stand_in = nn.Parameter(
+                torch.empty(member.shape, dtype=unit.shard.dtype, device="meta"),
+                (unit.parameter if member.original is None else member.original).requires_grad,
+            )
+            self.flattened[id(stand_in)] = Flattened(unit, member)
+            for home, name in member.homes:
+                self._stand_ins.setdefault(home, {})[name] = stand_in
 
 
 def accepts(method: Callable[..., Any], keyword: str) -> bool:

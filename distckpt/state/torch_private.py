@@ -111,6 +111,51 @@ def ddp_parameters(ddp: Any) -> list[nn.Parameter]:
     return list(ddp._module_parameters)
 
 
+def ddp_gradient_order(ddp: Any) -> list[int]:
+    """The order by which DDP has arranged its buckets, or is about to. Empty before the first backward."""
+    if not hasattr(ddp, "reducer"):
+        return []
+    if not ddp._get_ddp_logging_data().get("has_rebuilt_buckets"):
+        ddp.logger.set_runtime_stats_and_log()  # what it reports lags by a step
+    report = ddp._get_ddp_logging_data()
+    order = report.get("rebuilt_per_bucket_param_indices") or report.get(
+        "prev_iteration_grad_ready_order_indices", ""
+    )
+    return [int(index) for index in order.replace(",", " ").split()]
+
+
+def ddp_rearranges_plainly(ddp: Any) -> bool:
+    """Whether DDP will arrange its buckets by its first backward, and that has no other lasting effect."""
+    return hasattr(ddp, "reducer") and not (
+        ddp.find_unused_parameters
+        or ddp.static_graph
+        or ddp._use_python_reducer
+        or ddp._delay_all_reduce_params
+        or any(not getattr(hook, "__module__", "").endswith(".default_hooks") for hook, _ in ddp._comm_hooks)
+        or any(ddp._build_params_for_reducer()[1])  # sparse gradients
+    )
+
+
+def ddp_reduced_parameters(ddp: Any) -> list[nn.Parameter]:
+    return list(ddp._build_params_for_reducer()[0])
+
+
+def ddp_rehearse(ddp: Any, order: list[int]) -> None:
+    """Take DDP's reducer through one backward in which gradients arrive in this order. A collective."""
+    reducer = ddp.reducer
+    reducer.prepare_for_forward()
+    reducer.prepare_for_backward([])
+
+    def arrive(_: torch.Tensor) -> None:
+        for index in order:
+            reducer._autograd_hook(index)
+
+    with torch.inference_mode(False), torch.enable_grad():
+        trigger = torch.zeros((), device=ddp.device, requires_grad=True)
+        trigger.register_hook(arrive)  # the reducer finishes in a callback of the running backward
+        trigger.backward()
+
+
 def local_tensor(dtensor: Any) -> torch.Tensor:
     """`to_local()`, without its trip through autograd."""
     local: torch.Tensor = dtensor._local_tensor

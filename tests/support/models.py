@@ -97,7 +97,7 @@ def seed_all(seed):
 
 
 def build(strategy="none", seed=0, *, model=Net, optimizer=None, **options):
-    """A fresh training state. The ranks start with equal weights and, if their batches differ, unequal RNG."""
+    """A fresh training state. Ranks have equal weights and, if their batches differ, unequal RNG."""
     seed_all(seed)
     wrapped = wrap(model(), strategy, **options)
     optimizer = (optimizer or (lambda m: torch.optim.AdamW(m.parameters(), lr=0.02)))(wrapped)
