@@ -51,4 +51,6 @@ class Preempted(SystemExit):
         return type(self), (self.signal, self.step)
 
     def __str__(self) -> str:
-        return f"stopped by signal {self.signal} ({signal.strsignal(self.signal)}) after saving step {self.step}"
+        return (
+            f"stopped by signal {self.signal} ({signal.strsignal(self.signal)}) after saving step {self.step}"
+        )

@@ -5,6 +5,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     PJRT_DEVICE="CPU",
     TPU_SKIP_MDS_QUERY="1",
+    USE_TORCH_XLA="0",  # else accelerate switches to XLA wherever it is installed
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
@@ -16,6 +17,10 @@ import torch._dynamo
 import torch.distributed.checkpoint
 import torch.distributed.fsdp
 from hypothesis import settings
+
+import distckpt.files
+import distckpt.functions
+import distckpt.manager  # noqa: F401
 
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

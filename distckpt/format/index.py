@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import enum
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain, product
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from distckpt.format.manifest import Count
+
+MOST_CUT_DIMENSIONS = 6
 
 Tree = Any
 """A value as typed JSON; see `distckpt.format.values`."""
 
-Dims = tuple[int, ...]
+Dims = tuple[Count, ...]
 
 
 class Sharing(str, enum.Enum):
@@ -25,3 +35,94 @@ class Sharing(str, enum.Enum):
 
     PER_RANK = "per-rank"
     """Belongs to its rank even where the copies are equal."""
+
+
+class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    offsets: Dims
+    sizes: Dims
+    writer: Count
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """How a tensor is cut up. Most tensors of a model share a few layouts, so they are listed once."""
+
+    shape: Annotated[Dims, Meta(max_length=64)]
+    boxes: tuple[Box, ...]
+
+
+class StoredTensor(msgspec.Struct, frozen=True, omit_defaults=True):
+    dtype: str
+    layout: Count
+    sharing: Sharing = Sharing.WRAPPED
+    ranks: list[int] | None = None
+    """Whose copy it is; None if it is the only one and belongs to all."""
+    name: str | None = None
+    """Its name in the item's per-rank folder; None if it is in the item's own folder under its key."""
+
+
+class StoredValue(msgspec.Struct, frozen=True, omit_defaults=True):
+    tree: Tree
+    sharing: Sharing = Sharing.WRAPPED
+    ranks: list[int] | None = None
+
+
+Copy = TypeVar("Copy", StoredTensor, StoredValue)
+
+
+class Item(msgspec.Struct):
+    """Each key has its distinct copies, the lowest rank's first."""
+
+    kind: str
+    notes: dict[str, str]
+    fields: dict[str, Annotated[list[StoredValue], Meta(min_length=1)]]
+    tensors: dict[str, Annotated[list[StoredTensor], Meta(min_length=1)]]
+
+    @property
+    def per_rank(self) -> bool:
+        """Whether it is tied to the number of ranks that saved it."""
+        return any(
+            copy.ranks is not None and copy.sharing is not Sharing.BUFFER
+            for copy in chain(*self.fields.values(), *self.tensors.values())
+        )
+
+
+class Index(msgspec.Struct):
+    layouts: list[Layout]
+    items: dict[str, Item]
+
+
+def copy_for(copies: list[Copy], rank: int) -> Copy:
+    """A rank's own copy of a key, or else the first."""
+    if len(copies) > 1:
+        for copy in copies:
+            if rank in (copy.ranks or ()):
+                return copy
+    return copies[0]
+
+
+def address(item: str, key: str, name: str | None) -> str:
+    """Where a copy is: its folder, a colon, and its name in that folder's files."""
+    return f"{item}:{key}" if name is None else f"{item}/per-rank:{name}"
+
+
+def tiles(shape: Dims, boxes: Sequence[Box]) -> bool:
+    """Whether the boxes cover every element exactly once.
+
+    A box is a signed sum of the orthants at its corners, so the boxes add up to the whole exactly when
+    their corners do. That takes linear time, where comparing them in pairs would not.
+    """
+    if not boxes or any(len(box.offsets) != len(shape) or len(box.sizes) != len(shape) for box in boxes):
+        return False
+    cut = [
+        dim for dim, size in enumerate(shape) if any(b.offsets[dim] or b.sizes[dim] != size for b in boxes)
+    ]
+    if len(cut) > MOST_CUT_DIMENSIONS or any(box.sizes[dim] == 0 for box in boxes for dim in cut):
+        return False
+    corners: Counter[Dims] = Counter()
+    for box, weight in [(Box((0,) * len(shape), shape, 0), -1), *((box, 1) for box in boxes)]:
+        for far in product((0, 1), repeat=len(cut)):
+            corner = tuple(
+                box.offsets[dim] + side * box.sizes[dim] for dim, side in zip(cut, far, strict=True)
+            )
+            corners[corner] += weight * (-1) ** sum(far)
+    return not any(corners.values())

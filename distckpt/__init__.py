@@ -1,0 +1,70 @@
+"""Checkpoints for PyTorch on DDP, FSDP and TPU."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from distckpt.checkpoint import Checkpoint
+from distckpt.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CheckpointPathError,
+    CorruptCheckpointError,
+    Preempted,
+    RankTimeoutError,
+    StateMismatchError,
+    StepConflictError,
+    StorageError,
+    UnsupportedValueError,
+)
+
+if TYPE_CHECKING:
+    from distckpt.files import save_file
+    from distckpt.finding import list_checkpoints
+    from distckpt.functions import load, read
+    from distckpt.manager import CheckpointManager
+    from distckpt.state.declared import PerRank, Replicated
+    from distckpt.state.loader_resumable import ResumableLoader
+
+# Imported on first use, so that the command line can list a root without importing torch.
+_HOMES = {
+    "CheckpointManager": "manager",
+    "PerRank": "state.declared",
+    "Replicated": "state.declared",
+    "ResumableLoader": "state.loader_resumable",
+    "list_checkpoints": "finding",
+    "load": "functions",
+    "read": "functions",
+    "save_file": "files",
+}
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointManager",
+    "CheckpointNotFoundError",
+    "CheckpointPathError",
+    "CorruptCheckpointError",
+    "PerRank",
+    "Preempted",
+    "RankTimeoutError",
+    "Replicated",
+    "ResumableLoader",
+    "StateMismatchError",
+    "StepConflictError",
+    "StorageError",
+    "UnsupportedValueError",
+    "list_checkpoints",
+    "load",
+    "read",
+    "save_file",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'distckpt' has no attribute {name!r}")
+        return getattr(_import_module(f"distckpt.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,102 @@
+"""Which checkpoint a load takes, and what it does about a damaged one. Runs on rank 0."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+
+from distckpt.catalog import Condition, Entry
+from distckpt.errors import CorruptCheckpointError, StorageError
+from distckpt.history import History
+from distckpt.loading import Choice
+from distckpt.policy.retention import newest_finite
+from distckpt.timeline import Timeline, no_fallback
+
+logger = logging.getLogger("distckpt")
+
+
+class RunChooser:
+    """Chooses from a manager's history: what `which` means, or with None the newest good checkpoint."""
+
+    def __init__(self, history: History | None, which: int | str | None) -> None:
+        """`history` is None on the other ranks, which call no method."""
+        self._history, self._which = history, which
+        self._entry: Entry | None = None
+        self._outage: StorageError | None = None
+        self._candidates = self._newest_good() if which is None else self._copies_of(which)
+
+    @property
+    def history(self) -> History:
+        assert self._history is not None
+        return self._history
+
+    def next(self, damage: str | None) -> Choice | None:
+        history = self.history
+        if self._entry is None:
+            history.catalog.survey()
+            self._outage = history.look_at_mirror()
+        else:
+            history.recheck(self._entry, damage)
+        self._entry = next(self._candidates, None)
+        return self._entry and Choice.of(self._entry, self._entry.storage is not history.catalog.storage)
+
+    def done(self) -> bytes:
+        entry, history = self._entry, self.history
+        history.note_load(entry, self._outage)
+        if entry is not None:
+            logger.info(
+                "%s step %d from %s", "resumed" if self._which is None else "loaded", entry.step, entry.url
+            )
+            if entry.metrics and newest_finite([entry]) is None:
+                healthy = newest_finite(history.timeline().live)
+                logger.warning(
+                    "step %d has metrics that are not finite, so the run may have diverged. %s",
+                    entry.step,
+                    f"The newest finite ones are at step {healthy.step}: "
+                    f"load({healthy.step}) goes back to it."
+                    if healthy
+                    else "No checkpoint has finite ones.",
+                )
+        return history.view()
+
+    def _copies_of(self, which: int | str) -> Iterator[Entry]:
+        history = self.history
+        self._require_mirror(history.local())
+        timeline = history.timeline()
+        chosen = timeline.select(which, history.retention, history.catalog.storage.url())
+        copies = [each for each in reversed(timeline.loadable) if each.save_id == chosen.save_id]
+        for entry in copies:
+            if (fresh := history.recheck(entry)).condition is Condition.COMMITTED:
+                yield fresh
+        raise no_fallback(history.recheck(copies[0]))
+
+    def _newest_good(self) -> Iterator[Entry]:
+        history = self.history
+        reported: set[str] = set()
+        while True:
+            timeline = history.timeline()
+            timeline.require_readable()
+            for entry in timeline.damaged:
+                if entry.url not in reported:
+                    reported.add(entry.url)
+                    logger.warning("passing over step %d, which is damaged: %s", entry.step, entry.problem)
+            if not timeline.loadable:
+                break
+            if (fresh := history.recheck(timeline.loadable[-1])).condition is Condition.COMMITTED:
+                yield fresh
+        self._require_mirror(timeline)
+        if timeline.damaged or timeline.newest_sequence:
+            problems = "".join(f"\n  step {each.step}: {each.problem}" for each in timeline.damaged[-10:])
+            raise CorruptCheckpointError(
+                f"{history.catalog.storage.url()} holds checkpoints, "
+                f"but none that can be resumed.{problems}\n"
+                "Restore one from a copy, or use another root to start again."
+            )
+
+    def _require_mirror(self, timeline: Timeline) -> None:
+        if self._outage is not None and not timeline.live:
+            raise StorageError(
+                f"{self.history.catalog.storage.url()} has no good checkpoint, and the mirror, "
+                "which may have "
+                f"one, cannot be reached: {self._outage}\nTry again once it is back."
+            )

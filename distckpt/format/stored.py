@@ -1,0 +1,152 @@
+"""A committed checkpoint's documents and data files, opened with every check. Needs no torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import NamedTuple, Protocol, TypeVar
+
+from distckpt.errors import CorruptCheckpointError
+from distckpt.format.blocks import DataFile, Extent, Part, VerifiedFile
+from distckpt.format.dtypes import DTYPES
+from distckpt.format.index import Box, Dims, Index, tiles
+from distckpt.format.manifest import LARGEST_DOCUMENT, Manifest, checksum, index_name, parse, part_name
+from distckpt.storage.base import MissingFileError, Reader, Span
+
+T = TypeVar("T")
+
+LARGEST_HEADER = 100_000_008
+
+
+class Source(Protocol):
+    """The part of `Storage` that reading needs."""
+
+    parallel_files: int
+
+    def url(self, path: str = "") -> str: ...
+
+    def open(self, path: str, spans: Sequence[Span]) -> AbstractContextManager[Reader]: ...
+
+
+class Location(NamedTuple):
+    file: DataFile
+    extent: Extent
+    position: int
+
+
+def join(directory: str, path: str) -> str:
+    return f"{directory}/{path}" if directory else path
+
+
+class StoredCheckpoint:
+    """Nothing in it is trusted. The sizes in `manifest` must have been checked against the storage."""
+
+    def __init__(self, source: Source, directory: str, manifest: Manifest) -> None:
+        self.source, self.directory, self.manifest = source, directory, manifest
+        self.files = {file.path: file for file in manifest.files}
+        self._locations: dict[int, dict[tuple[str, Dims], Location]] = {}
+
+    def url(self, path: str) -> str:
+        return self.source.url(join(self.directory, path))
+
+    @cached_property
+    def index(self) -> Index:
+        path = index_name(self.manifest.save_id)
+        index = self._document(path, Index)
+        if problem := _implausible(index, sum(file.size for file in self.files.values())):
+            raise CorruptCheckpointError(f"{self.url(path)} is malformed: {problem}.")
+        return index
+
+    def part(self, writer: int) -> Part:
+        path = part_name(writer, self.manifest.save_id)
+        part = self._document(path, Part)
+        for file in part.files:
+            listed = self.files.get(file.path)
+            if listed is None or listed.size != file.size or file.header_size > LARGEST_HEADER:
+                raise CorruptCheckpointError(
+                    f"{self.url(path)} disagrees with the manifest on {file.path!r}."
+                )
+        return part
+
+    def writers(self) -> list[int]:
+        return sorted({box.writer for layout in self.index.layouts for box in layout.boxes})
+
+    def locate(self, address: str, box: Box, itemsize: int) -> Location:
+        if box.writer not in self._locations:
+            self._locations[box.writer] = {
+                (f"{folder}:{extent.name}", extent.offsets): Location(file, extent, position)
+                for file in self.part(box.writer).files
+                for folder in [file.folder]
+                for extent, position in file.positions()
+            }
+        location = self._locations[box.writer].get((address, box.offsets))
+        if location is None or location.extent.size != math.prod(box.sizes) * itemsize:
+            url = self.url(part_name(box.writer, self.manifest.save_id))
+            raise CorruptCheckpointError(f"{url} disagrees with the index on {address!r}.")
+        return location
+
+    @contextmanager
+    def open(
+        self, file: DataFile, spans: Sequence[Span], progress: Callable[[], None]
+    ) -> Iterator[VerifiedFile]:
+        """`spans` is what will be read beyond the header, in any order."""
+        with self.open_unverified(file.path, _merged([(0, file.header_size), *spans])) as reader:
+            yield VerifiedFile(reader, file, self.url(file.path), progress)
+
+    def verify(self, file: DataFile, progress: Callable[[], None]) -> None:
+        """Check every byte of a data file."""
+        with self.open(file, [(0, file.size)], progress) as verified:
+            for _ in verified.blocks():
+                pass
+
+    @contextmanager
+    def open_unverified(self, path: str, spans: Sequence[Span]) -> Iterator[Reader]:
+        try:
+            with self.source.open(join(self.directory, path), spans) as reader:
+                yield reader
+        except MissingFileError:
+            raise CorruptCheckpointError(f"{self.url(path)} is missing or cut short.") from None
+
+    def document_bytes(self, path: str) -> bytes:
+        """A JSON file that the manifest lists, verified."""
+        listed = self.files.get(path)
+        if listed is None:
+            raise CorruptCheckpointError(f"{self.url(path)} is not in the manifest.")
+        if listed.size > LARGEST_DOCUMENT:
+            raise CorruptCheckpointError(f"{self.url(path)} is larger than the limit of 1 GiB.")
+        data = bytearray(listed.size)
+        with self.open_unverified(path, [(0, listed.size)]) as reader:
+            reader.read_into(0, memoryview(data))
+        if checksum(memoryview(data)) != listed.checksum:
+            raise CorruptCheckpointError(f"{self.url(path)} does not match its checksum.")
+        return bytes(data)
+
+    def _document(self, path: str, schema: type[T]) -> T:
+        return parse(self.document_bytes(path), schema, self.url(path))
+
+
+def _implausible(index: Index, stored_bytes: int) -> str | None:
+    """Why tensors may not be allocated on this index's word, if so."""
+    for layout in index.layouts:
+        if math.prod(size or 1 for size in layout.shape) >= 2**58 or not tiles(layout.shape, layout.boxes):
+            return f"the pieces of a tensor do not add up to its shape {layout.shape}"
+    elements = [math.prod(layout.shape) for layout in index.layouts]
+    for item in index.items.values():
+        for key, copies in item.tensors.items():
+            for copy in copies:
+                if copy.dtype not in DTYPES or copy.layout >= len(elements):
+                    return f"{key[:200]!r} has an unknown dtype or layout"
+                stored_bytes -= elements[copy.layout] * DTYPES[copy.dtype].itemsize
+    return "its tensors are larger than the files" if stored_bytes < 0 else None
+
+
+def _merged(spans: Sequence[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        else:
+            merged.append((start, end))
+    return merged

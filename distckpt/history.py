@@ -1,0 +1,228 @@
+"""Rank 0's account of a run: what it has seen, loaded and saved, and what follows for the next commit."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime, timezone
+
+import msgspec
+
+from distckpt import pruning
+from distckpt.catalog import Catalog, Condition, Entry
+from distckpt.checkpoint import describe_size
+from distckpt.directory import ONE_JOB, Draft
+from distckpt.errors import StepConflictError, StorageError
+from distckpt.format.manifest import FileEntry, Format, Manifest, storable_metrics
+from distckpt.mirror import Mirror
+from distckpt.policy.retention import Retention
+from distckpt.probe import PROBE_PREFIX
+from distckpt.storage import Storage, StorageFullError
+from distckpt.timeline import Timeline, merged
+
+logger = logging.getLogger("distckpt")
+
+
+class History:
+    def __init__(self, storage: Storage, retention: Retention, timeout: float, mirror: Mirror | None) -> None:
+        self.catalog = Catalog(storage)
+        self.retention, self.mirror = retention, mirror
+        self._timeout = timeout
+        self._cached: tuple[object, Timeline] | None = None
+        self._known: set[str] = set()
+        """Save ids seen on opening or loading, and our own. Any other is another job's."""
+        self._has_loaded = False
+        self._loaded: Entry | None = None
+        """What the state was loaded from, until it is next saved."""
+        self._saved: set[str] = set()
+        """Our commits since the last load."""
+        self.previous: Entry | None = None
+        """The checkpoint in the root that the state last equalled."""
+        self.catalog.survey()
+        self._accept(self.look_at_mirror())
+
+    def local(self) -> Timeline:
+        """The root's own checkpoints, under the lineage of both places."""
+        lineage = Timeline(self.mirror.entries).lineage if self.mirror else []
+        key = self.catalog.version, lineage
+        if self._cached is None or self._cached[0] != key:
+            self._cached = key, Timeline(self.catalog.entries.values(), lineage)
+        return self._cached[1]
+
+    def timeline(self) -> Timeline:
+        return (
+            Timeline([*self.catalog.entries.values(), *self.mirror.entries]) if self.mirror else self.local()
+        )
+
+    def view(self) -> bytes:
+        """The run's checkpoints, packed for the other ranks."""
+        live = self.timeline().live
+        if self.mirror:
+            going = {
+                each for each in self.retention.expired(live) if each.storage is not self.catalog.storage
+            }
+            live = [each for each in live if each not in going]
+        return msgspec.msgpack.encode([each.packed_record for each in live])
+
+    def look_at_mirror(self) -> StorageError | None:
+        try:
+            if self.mirror:
+                self.mirror.survey(self.mirror.catalog)
+        except StorageError as error:
+            logger.warning("the mirror cannot be reached, and will be caught up with later: %s", error)
+            return error
+        return None
+
+    def _accept(self, outage: StorageError | None) -> None:
+        """Take all that is there now as the run's past."""
+        self._mirror_unseen = outage is not None
+        timeline = self.timeline()
+        self._known |= {each.save_id for each in timeline.entries}
+        self._floor = timeline.newest_sequence
+
+    def recheck(self, entry: Entry, damage: str | None = None) -> Entry:
+        """Look at a directory of the root or the mirror afresh, noting damage that a load has found."""
+        mirror = self.mirror if entry.storage is not self.catalog.storage else None
+        catalog = mirror.catalog if mirror else self.catalog
+        if damage is not None:
+            catalog.mark_damaged(entry, damage)
+        catalog.recheck([entry.name])
+        if mirror:
+            mirror.show(catalog)
+        return catalog.entries[entry.name]
+
+    def note_load(self, entry: Entry | None, outage: StorageError | None) -> None:
+        """The state now equals `entry`; None if the run has no checkpoint yet."""
+        self._accept(outage)
+        if entry is not None:
+            self._has_loaded, self._loaded, self._saved = True, entry, set()
+            self.previous = entry if entry.storage is self.catalog.storage else None
+            self.update_mirror()
+
+    def update_mirror(self) -> None:
+        if self.mirror:
+            self.mirror.follow(self.local(), set(self._known), self._floor)
+
+    def finish_mirroring(self, progress: Callable[[], None]) -> None:
+        """Wait for the mirror, then prune what had to stay while it was being copied."""
+        if self.mirror and (self._has_loaded or self._saved):
+            self.update_mirror()
+            self.mirror.flush(progress)
+            if self._saved:
+                self.prune(None)
+                self.mirror.flush(progress)
+
+    def check_step(self, step: int) -> None:
+        timeline = self.timeline()
+        timeline.require_readable()
+        if self._has_loaded or not timeline.live:
+            return
+        newest = max(each.step for each in timeline.live)
+        if step < newest or (step == newest and timeline.live[-1].save_id not in self._saved):
+            raise StepConflictError(
+                f"{self.catalog.storage.url()} already has step {newest}, "
+                "and this manager has loaded nothing "
+                f"from it, so it may not save step {step}. Call resume() to continue that run, load(step) to "
+                "go back in it, or use another root for a new one."
+            )
+
+    def begin(self, step: int, needed: int, save_id: str) -> Draft:
+        """Make room, and name the directory. `needed` is a lower bound on its size."""
+        self._known.add(save_id)
+        self._refresh_alone()
+        newest = self.timeline().newest_sequence
+        pruning.remove(self.catalog, pruning.abandoned(self.catalog, newest))
+        storage = self.catalog.storage
+        if (free := storage.free_bytes()) is not None and free < needed:
+            leftovers = [each for each in self.catalog.unsettled() if each.condition is Condition.INCOMPLETE]
+            if pruning.remove(self.catalog, leftovers):
+                free = storage.free_bytes()
+            if free is not None and free < needed:
+                raise StorageFullError(
+                    f"could not write to {storage.url()}: no space left on device, "
+                    f"only {describe_size(free)} free."
+                )
+        # An unreachable mirror may hold later commits, and only the clock can get ahead of those.
+        sequence = max(newest + 1, time.time_ns() // 1000 if self._mirror_unseen else 0)
+        return Draft(storage, self.catalog.free_name(step), save_id, sequence, self._timeout)
+
+    def commit(
+        self,
+        draft: Draft,
+        step: int,
+        metrics: dict[str, float],
+        format: Format,
+        world_size: int,
+        files: list[FileEntry],
+    ) -> Entry:
+        timeline = self.timeline()
+        rollback = [(self._loaded.sequence + 1, draft.sequence - 1)] if self._loaded else []
+        for entry in timeline.live if self._saved else ():
+            if entry.step == step and entry.save_id in self._saved:
+                metrics = entry.metrics | metrics
+        manifest = Manifest(
+            save_id=draft.save_id,
+            step=step,
+            sequence=draft.sequence,
+            superseded=merged([*timeline.lineage, *rollback]),
+            passed_over=[each.name for each in timeline.damaged if each.step >= step],
+            created=datetime.now(timezone.utc),
+            format=format,
+            world_size=world_size,
+            metrics=storable_metrics(metrics),
+            retention=self.retention,
+            files=files,
+        )
+        self._refresh_alone(ignore=draft.name)
+        draft.check(manifest)
+        entry = draft.publish(manifest)
+        self.catalog.put(entry)
+        self._saved.add(draft.save_id)
+        self._loaded, self.previous, self._mirror_unseen = None, entry, False
+        return entry
+
+    def abort(self, draft: Draft) -> None:
+        try:
+            draft.discard()
+        except StorageError as error:
+            logger.warning("what the failed save left behind stays until the next one: %s", error)
+
+    def prune(self, saved: Entry | None) -> list[Entry]:
+        """Apply retention, and return the checkpoints that went. Storage errors only warn."""
+        catalog = self.catalog
+        try:
+            doomed = pruning.expired(catalog, self.retention, self.local)
+            doomed += pruning.abandoned(catalog, self.local().newest_sequence)
+            doomed += pruning.outdated_damage(self.local(), saved) if saved else []
+            if doomed:
+                self._refresh_alone()
+            self.update_mirror()
+            removed = pruning.remove(catalog, doomed, *([self.mirror.claim] if self.mirror else []))
+            pruning.clear_markers(catalog, self.local().live)
+            with suppress(StorageError):
+                catalog.storage.remove([name for name in catalog.files if name.startswith(PROBE_PREFIX)])
+        except StorageError as error:
+            logger.warning("pruning failed; the next save tries again: %s", error)
+            self.update_mirror()
+            return []
+        return [each for each in removed if each.condition is Condition.COMMITTED]
+
+    def _refresh_alone(self, ignore: str = "") -> None:
+        """Look at the root afresh, and raise if another job has committed to it."""
+        self.catalog.refresh(ignore)
+        timeline = self.local()
+        timeline.require_readable()
+        for entry in timeline.entries:
+            if entry.save_id not in self._known and entry.manifest is not None:
+                raise StepConflictError(
+                    f"another job has saved step {entry.step} to {self.catalog.storage.url()} since this "
+                    f"manager last looked, so nothing was pruned. {ONE_JOB} To continue from its work, "
+                    "call resume()."
+                )
+
+
+def new_save_id() -> str:
+    return secrets.token_hex(8)

@@ -1,0 +1,48 @@
+"""Finding out, at start-up, whether the root can be written and whether all ranks see it."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from contextlib import suppress
+
+from distckpt.errors import StorageError
+from distckpt.storage import MissingFileError, Storage
+
+PROBE_PREFIX = ".distckpt-probe-"
+
+
+def leave(storage: Storage) -> str:
+    """Create the root and a file in it, and return that file's name."""
+    name = PROBE_PREFIX + secrets.token_hex(8)
+    try:
+        storage.make_directory("")
+        storage.write(name, list, 0)  # empty, so that a job can still resume from a full disk
+    except StorageError as error:
+        raise StorageError(
+            f"{error}\nA manager needs a root that it can write to. To load without that, "
+            "use distckpt.load()."
+        ) from error
+    return name
+
+
+def take_back(storage: Storage, name: str) -> None:
+    with suppress(StorageError):  # the next save sweeps it up
+        storage.remove([name])
+
+
+def shares(storage: Storage, name: str, patience: float) -> bool:
+    """Whether this rank sees rank 0's probe, and can write beside it."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            storage.listing()  # makes an NFS client look again
+            storage.read(name, 1)
+            take_back(storage, leave(storage))
+            return True
+        except MissingFileError:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+        except StorageError:
+            return False

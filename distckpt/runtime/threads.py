@@ -1,0 +1,99 @@
+"""Threads that also work while the interpreter exits, which a ThreadPoolExecutor's do not."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+Job = TypeVar("Job")
+
+
+class _Cancelled(Exception):
+    pass
+
+
+def in_parallel(work: Callable[[Job, Callable[[], None]], T], jobs: Sequence[Job], threads: int) -> list[T]:
+    """`work(job, check)` for every job. After an error `check` raises, to end the other jobs early.
+
+    No job is still running when this returns or raises.
+    """
+    results: dict[int, T] = {}
+    errors: list[BaseException] = []
+    numbers = iter(range(len(jobs)))
+
+    def check() -> None:
+        if errors:
+            raise _Cancelled
+
+    def drain() -> None:
+        try:
+            for number in numbers:
+                check()
+                results[number] = work(jobs[number], check)
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = []
+    try:
+        for _ in range(min(threads, len(jobs)) - 1):
+            helpers.append(Task(drain, "distckpt-io"))
+        drain()
+        for helper in helpers:
+            helper.join()
+    except BaseException as error:
+        errors.insert(0, error)
+        for helper in helpers:
+            helper.join()
+    if errors:
+        # Ctrl-C outranks whatever failed first.
+        raise next((error for error in errors if not isinstance(error, Exception)), errors[0])
+    return [results[number] for number in range(len(jobs))]
+
+
+class Task(Generic[T]):
+    """Work in the background that a normal exit waits for."""
+
+    def __init__(self, work: Callable[[], T], name: str) -> None:
+        self._outcome: list[T] = []
+        self.error: BaseException | None = None
+        self._done = threading.Event()
+        try:
+            threading.Thread(target=self._run, args=(work,), name=name).start()
+        except RuntimeError:  # Python 3.12 starts no threads once it is exiting
+            self._run(work)
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            self._outcome.append(work())
+        except BaseException as error:
+            self.error = error
+        finally:
+            self._done.set()
+
+    @property
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    def join(self) -> None:
+        self._done.wait()
+
+    def result(self) -> T:
+        self.join()
+        if self.error is not None:
+            raise self.error
+        return self._outcome[0]
+
+
+def before_threads_stop(method: Callable[[], object]) -> None:
+    """Call a bound method at exit, while thread pools, which fsspec's clients need, still accept work.
+
+    `atexit` comes too late for that. This private hook is the one that `concurrent.futures` shuts
+    them down with, and later registrations run first.
+    """
+    import concurrent.futures.thread  # noqa: F401  # registers its hook ahead of ours
+
+    reference = weakref.WeakMethod(method)
+    threading._register_atexit(lambda: (reference() or (lambda: None))())  # type: ignore[attr-defined]
