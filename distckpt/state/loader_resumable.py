@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 from distckpt.errors import StateMismatchError
 from distckpt.state.loader_random import borrowed_rng, seed_rng
@@ -200,7 +200,7 @@ class _Plan:
             position += count
 
 
-class _Batches:
+class _Batches(Dataset[Any]):
     """The dataset, indexed by what `_Plan` yields. To a `worker_init_fn` it passes for the dataset."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:

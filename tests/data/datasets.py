@@ -37,17 +37,20 @@ class Stream(IterableDataset):
 
     def __init__(self, length):
         self.length = length
-        self.next = 0
+        self.next = self.start = 0
 
     def __iter__(self):
+        self.next, self.start = self.start, 0
+        return self._count()
+
+    def _count(self):
         worker = get_worker_info()
         while self.next < self.length:
             self.next += 1
             yield self.next + (100 * worker.id if worker else 0)
-        self.next = 0
 
     def state_dict(self):
         return {"next": self.next}
 
     def load_state_dict(self, state):
-        self.next = state["next"]
+        self.start = state["next"]

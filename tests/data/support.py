@@ -22,7 +22,7 @@ def assert_same(actual, expected):
         if expected.dtype.names:
             for name in expected.dtype.names:
                 assert_same(actual[name], expected[name])
-        elif expected.dtype.hasobject:
+        elif expected.dtype.hasobject or expected.dtype.char in "gG":  # a long double has unused bytes
             assert_same(list(actual.flat), list(expected.flat))
         else:
             assert actual.tobytes() == expected.tobytes()
