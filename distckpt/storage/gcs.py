@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +14,7 @@ from gcsfs.core import GCSFileSystem
 from google.auth.exceptions import TransportError
 
 from distckpt.storage.base import FileInfo
+from distckpt.storage.buffers import Body, Bytes, collect
 from distckpt.storage.objects import ObjectStorage, Page, Part, UploadLostError
 from distckpt.storage.retry import Fault, FaultError, Kind, diagnose
 
@@ -48,24 +49,34 @@ class GCSStorage(ObjectStorage):
         return fault
 
     async def _call(
-        self, method: str, url: str, headers: Mapping[str, str] = {}, data: bytes | None = None, **query: Any
-    ) -> tuple[aiohttp.ClientResponse, bytes]:
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str] = {},
+        data: memoryview | None = None,
+        **query: Any,
+    ) -> tuple[aiohttp.ClientResponse, Bytes]:
         """One attempt. gcsfs's own requests retry for half a minute, and lose the status of an error."""
         client = self._client()
         if client._session is not None and client._session.closed:
             client._session = None  # gcsfs closes it at exit, before a background save has ended
         session = await client._set_session()
-        async with session.request(
-            method,
-            client._location + url if url.startswith("/") else url,
-            params=client._get_params(query),
-            headers=client._get_headers(dict(headers)),
-            data=data,
-            timeout=client.requests_timeout,
-        ) as reply:
-            body = await reply.read()
+        length = {} if data is None else {"Content-Length": str(len(data))}
+        with nullcontext() if data is None else Body(data) as sent:
+            async with session.request(
+                method,
+                client._location + url if url.startswith("/") else url,
+                params=client._get_params(query),
+                headers=client._get_headers({**headers, **length}),
+                data=sent,
+                timeout=client.requests_timeout,
+            ) as reply:
+                # Only a range is large, and only its length is sure not to be that of compressed bytes.
+                body = await collect(
+                    reply.content.read, reply.content_length if reply.status == 206 else None
+                )
         if reply.status >= 400 and reply.status != _CANCELLED:
-            raise _RefusalError(reply.status, body)
+            raise _RefusalError(reply.status, bytes(body))
         return reply, body
 
     def _address(self, key: str) -> str:
@@ -79,7 +90,7 @@ class GCSStorage(ObjectStorage):
             if error.status == 404:
                 raise FaultError(Kind.LASTING, "the bucket does not exist") from None
             raise
-        reply = json.loads(body)
+        reply = json.loads(bytes(body))
         objects = {
             entry["name"]: FileInfo(int(entry["size"]), _seconds(entry["updated"]))
             for entry in reply.get("items", [])
@@ -92,7 +103,7 @@ class GCSStorage(ObjectStorage):
             raise error
         await self._list(key, False, 1, None)
 
-    async def _get(self, key: str, start: int, end: int) -> bytes:
+    async def _get(self, key: str, start: int, end: int) -> Bytes:
         url, span = f"/download/storage/v1/{self._address(key)}", {"Range": f"bytes={start}-{end - 1}"}
         try:
             reply, body = await self._call("GET", url, span, alt="media")
@@ -103,7 +114,7 @@ class GCSStorage(ObjectStorage):
             raise FaultError(Kind.MISSING, "no such file") from None
         return body if reply.status == 206 else body[start:end]
 
-    async def _put(self, key: str, data: bytes) -> None:
+    async def _put(self, key: str, data: memoryview) -> None:
         await self._call(
             "POST", f"/upload/storage/v1/{self._address('')}", _BINARY, data, uploadType="media", name=key
         )
@@ -150,7 +161,7 @@ class GCSStorage(ObjectStorage):
 
         async def advance(token: str | None) -> Any:
             _, body = await self._call("POST", url, {"Content-Type": "application/json"}, rewriteToken=token)
-            return json.loads(body)
+            return json.loads(bytes(body))
 
         reply = self._ask("write", path, advance, None)
         while not reply["done"]:

@@ -6,7 +6,6 @@ take for a pattern, and keeps the status that tells a missing file from a missin
 
 from __future__ import annotations
 
-import io
 import os
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,13 +17,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from distckpt.errors import CheckpointPathError, StorageError
 from distckpt.storage import eventloop, transfers
 from distckpt.storage.base import Content, FileInfo, Listing, MissingFileError, Reader, Span, StorageFullError
+from distckpt.storage.buffers import Bytes, allocate
 from distckpt.storage.remote import RemoteStorage
 from distckpt.storage.retry import FaultError, Kind, checked
 from distckpt.storage.transfers import Budget, RangeReader, Window
 
 T = TypeVar("T")
 
-_SHARED_BYTES = 80 << 20
+PAGE_KEYS = 1000
+
+_SHARED_BYTES = 64 << 20
 _MOST_PARTS = 10_000
 _CLIENT_SETTINGS = ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_")
 
@@ -38,7 +40,7 @@ class Page(NamedTuple):
 class Part(NamedTuple):
     number: int
     offset: int
-    data: bytes
+    data: memoryview
     last: bool
 
 
@@ -53,7 +55,7 @@ class ObjectStorage(RemoteStorage):
     def __init__(self, protocol: str, path: str, options: Mapping[str, Any]) -> None:
         names = [name for name in path.split("/") if name]
         super().__init__(protocol, "/".join(names), options)
-        if self._shown != self._location and not self._shown.startswith(f"{protocol}://{names[0]}/"):
+        if names and self._shown.split("/")[2] != names[0]:
             raise CheckpointPathError(
                 f"the URL holds credentials. Use {self._shown}, and pass them in storage_options."
             )
@@ -74,11 +76,11 @@ class ObjectStorage(RemoteStorage):
     async def _list(self, prefix: str, deep: bool, count: int, page: str | None) -> Page: ...
 
     @abstractmethod
-    async def _get(self, key: str, start: int, end: int) -> bytes:
+    async def _get(self, key: str, start: int, end: int) -> Bytes:
         """Fewer bytes, or none, if the object ends sooner."""
 
     @abstractmethod
-    async def _put(self, key: str, data: bytes) -> None: ...
+    async def _put(self, key: str, data: memoryview) -> None: ...
 
     @abstractmethod
     async def _delete(self, key: str) -> None: ...
@@ -108,7 +110,7 @@ class ObjectStorage(RemoteStorage):
         return client
 
     def _failure(self, verb: str, url: str, error: Exception) -> Exception:
-        if self._judge(error).kind is Kind.LASTING:  # the user may now log in and try again
+        if verb == "reach":  # the user may now log in, and must not be given the same client again
             eventloop.this_loop().clients.pop(self._client_id, None)
         return super()._failure(verb, url, error)
 
@@ -124,7 +126,7 @@ class ObjectStorage(RemoteStorage):
     def _pages(self, path: str, deep: bool) -> Iterator[Page]:
         token = None
         while True:
-            page = self._ask("list", path, self._list, self._prefix(path), deep, 1000, token)
+            page = self._ask("list", path, self._list, self._prefix(path), deep, PAGE_KEYS, token)
             self.on_progress()
             yield page
             if not (token := page.next):
@@ -224,7 +226,7 @@ class ObjectStorage(RemoteStorage):
     def read(self, path: str, limit: int) -> bytes:
         data = self._ask("read", path, self._get, self._key(path), 0, max(limit, 1))
         self.on_progress()
-        return data[:limit]
+        return bytes(data[:limit])
 
     def open(self, path: str, spans: Sequence[Span]) -> AbstractContextManager[Reader]:
         fetch = partial(Request, self, "read", path, self._get, self._key(path))
@@ -277,16 +279,17 @@ class Request(Generic[T]):
 
 def _parts(buffers: Iterable[memoryview], size: int | None) -> Iterator[Part]:
     """Cut a stream into parts. The last is known as such only once the stream has ended well."""
-    number, offset, part = 1, 0, io.BytesIO()
+    number, offset, filled, part = 1, 0, 0, allocate(_part_bytes(1, size))
     for buffer in buffers:
         while buffer:
-            if not (room := _part_bytes(number, size) - part.tell()):
-                yield Part(number, offset, part.getvalue(), last=False)
-                number, offset, part = number + 1, offset + part.tell(), io.BytesIO()
-                continue
-            part.write(buffer[:room])
-            buffer = buffer[room:]
-    yield Part(number, offset, part.getvalue(), last=True)
+            if filled == len(part):
+                yield Part(number, offset, part, last=False)
+                number, offset, filled = number + 1, offset + filled, 0
+                part = allocate(_part_bytes(number, size))
+            count = min(len(buffer), len(part) - filled)
+            part[filled : filled + count] = buffer[:count]
+            buffer, filled = buffer[count:], filled + count
+    yield Part(number, offset, part[:filled], last=True)
 
 
 def _part_bytes(number: int, size: int | None) -> int:

@@ -17,7 +17,7 @@ from distckpt.storage.local import LocalStorage
 _URL = re.compile(r"((?:[a-z][a-z0-9+._-]*::)*[a-z][a-z0-9+._-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 # Path drops a URL's second slash, and resolve() or abspath() then put a directory before it.
 _MANGLED = re.compile(
-    r"(?:([a-z][a-z0-9+]+)|.*/(s3a?|gs|gcs|abfss?|az|hdfs|hf|oss|s?ftp|https?)):/(.*)",
+    r"(?:.*/)?(s3a?|gs|gcs|abfss?|adl|az|(?:web)?hdfs|hf|oci|oss|smb|ssh|s?ftp|https?|memory|file):/(.*)",
     re.IGNORECASE | re.DOTALL,
 )
 _WEIGHTS = re.compile(
@@ -94,8 +94,8 @@ def _parse(location: str | os.PathLike[str]) -> tuple[str, str]:
             return protocol, path.rstrip("/") or "/"
         text = re.sub("^localhost/", "/", path)
     elif mangled := _MANGLED.fullmatch(text):
-        protocol = mangled[1] or mangled[2]
-        meant = f"{protocol}://{'/' if protocol == 'file' else ''}{mangled[3].lstrip('/')}"
+        protocol = mangled[1]
+        meant = f"{protocol}://{'/' if protocol == 'file' else ''}{mangled[2].lstrip('/')}"
         raise CheckpointPathError(
             "the path is a URL that has lost a slash, as happens in pathlib.Path and os.path.abspath. "
             f'Pass it as a string: "{without_credentials(meant)}".'

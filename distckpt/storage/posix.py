@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
+import functools
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +17,8 @@ ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP}
 
 _GATHER_BELOW = 64 << 10
 _GATHER_UP_TO = 512 << 10
+_WRITE_BACK_EVERY = 16 << 20
+_SYNC_FILE_RANGE_WRITE = 2
 
 
 @contextmanager
@@ -56,9 +60,14 @@ def write_file(
     except FileNotFoundError:
         raise unseen(os.path.dirname(path), "its directory does not exist") from None
     try:
+        written = queued = 0
         for buffer in _gathered(buffers):
+            written += len(buffer)
             while buffer:
                 buffer = buffer[os.write(descriptor, buffer) :]
+            if written - queued >= _WRITE_BACK_EVERY:
+                _start_write_back(descriptor, queued, written - queued)
+                queued = written
             progress()
         with ignoring(UNSUPPORTED):
             os.fsync(descriptor)
@@ -67,6 +76,21 @@ def write_file(
             os.close(descriptor)
         raise
     os.close(descriptor)
+
+
+def _start_write_back(descriptor: int, offset: int, size: int) -> None:
+    """Keep the disk busy while we hash and copy. It is only a hint: fsync reports any error."""
+    if (sync_file_range := _sync_file_range()) is not None:
+        sync_file_range(descriptor, offset, size, _SYNC_FILE_RANGE_WRITE)
+
+
+@functools.cache
+def _sync_file_range() -> Callable[[int, int, int, int], int] | None:
+    """Linux has it, and the os module does not."""
+    function = getattr(ctypes.CDLL(None), "sync_file_range", None)
+    if function is not None:
+        function.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
+    return function
 
 
 def _gathered(buffers: Iterable[memoryview]) -> Iterator[memoryview]:

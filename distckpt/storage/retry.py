@@ -79,9 +79,10 @@ def diagnose(error: BaseException) -> Fault:
     if isinstance(error, FaultError):
         return error.fault
     code = error.errno if isinstance(error, OSError) else None
-    reason = os.strerror(code) if code in errno.errorcode else str(error) or type(error).__name__
-    if reason[1:2].islower() and code is not None:
-        reason = reason[0].lower() + reason[1:]
+    if code is not None and code in errno.errorcode and type(error).__module__ == "builtins":
+        reason = os.strerror(code).lower()
+    else:
+        reason = str(error) or type(error).__name__
     if code in (errno.ENOSPC, errno.EDQUOT):
         return Fault(Kind.FULL, reason)
     if code in _PASSING or isinstance(error, ConnectionError | TimeoutError):

@@ -15,6 +15,7 @@ from fsspec.config import apply_config
 
 from distckpt.errors import StorageError
 from distckpt.storage.base import FileInfo
+from distckpt.storage.buffers import Body, Bytes, collect
 from distckpt.storage.objects import ObjectStorage, Page, Part, UploadLostError
 from distckpt.storage.remote import causes
 from distckpt.storage.retry import Fault, FaultError, Kind, diagnose
@@ -80,6 +81,10 @@ class S3Storage(ObjectStorage):
                 raise UploadLostError from None
             raise
 
+    async def _send(self, method: str, data: memoryview, **parameters: Any) -> Any:
+        with Body(data) as body:
+            return await self._call(method, Body=body, **parameters)
+
     async def _list(self, prefix: str, deep: bool, count: int, page: str | None) -> Page:
         delimiter = None if deep else "/"
         reply = await self._call(
@@ -94,7 +99,7 @@ class S3Storage(ObjectStorage):
         prefixes = [entry["Prefix"] for entry in reply.get("CommonPrefixes", [])]
         return Page(objects, prefixes, reply["NextContinuationToken"] if reply["IsTruncated"] else None)
 
-    async def _get(self, key: str, start: int, end: int) -> bytes:
+    async def _get(self, key: str, start: int, end: int) -> Bytes:
         try:
             reply = await self._call("get_object", Key=key, Range=f"bytes={start}-{end - 1}")
         except OSError as error:
@@ -102,11 +107,11 @@ class S3Storage(ObjectStorage):
                 return b""
             raise
         with closing(reply["Body"]) as body:
-            data: bytes = await body.read()
+            data = await collect(body.read, reply.get("ContentLength"))
         return data if "ContentRange" in reply else data[start:end]
 
-    async def _put(self, key: str, data: bytes) -> None:
-        await self._call("put_object", Key=key, Body=data)
+    async def _put(self, key: str, data: memoryview) -> None:
+        await self._send("put_object", data, Key=key)
 
     async def _delete(self, key: str) -> None:
         try:
@@ -119,9 +124,7 @@ class S3Storage(ObjectStorage):
         return str((await self._call("create_multipart_upload", Key=key))["UploadId"])
 
     async def _put_part(self, key: str, upload: str, part: Part) -> Any:
-        return await self._call(
-            "upload_part", Key=key, UploadId=upload, PartNumber=part.number, Body=part.data
-        )
+        return await self._send("upload_part", part.data, Key=key, UploadId=upload, PartNumber=part.number)
 
     async def _complete_upload(self, key: str, upload: str, receipts: list[Any]) -> None:
         parts = [{"PartNumber": number, "ETag": reply["ETag"]} for number, reply in enumerate(receipts, 1)]

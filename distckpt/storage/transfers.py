@@ -9,6 +9,7 @@ from functools import partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from distckpt.storage.base import MissingFileError, Span, Storage
+from distckpt.storage.buffers import Bytes
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -95,7 +96,7 @@ class Window(Generic[T]):
 
 class _Piece(NamedTuple):
     start: int
-    data: bytes
+    data: Bytes
 
 
 class RangeReader:
@@ -109,14 +110,14 @@ class RangeReader:
         storage: Storage,
         path: str,
         spans: Sequence[Span],
-        fetch: Callable[[int, int], Pending[bytes]],
+        fetch: Callable[[int, int], Pending[Bytes]],
         budget: Budget,
     ) -> None:
         self._storage = storage
         self._url = storage.url(path)
         self._fetch = fetch
         self._ranges = deque(_ranges(spans))
-        self._window: Window[bytes] = Window(budget)  # the first of `_ranges`, under way
+        self._window: Window[Bytes] = Window(budget)  # the first of `_ranges`, under way
         self._piece = _Piece(0, b"")
 
     def read_into(self, offset: int, buffer: memoryview) -> None:

@@ -1,8 +1,10 @@
 import functools
 import random
+from pathlib import Path
 
 import pytest
 
+CHECKOUT = Path(__file__).parents[2]
 MIB = 1 << 20
 EVERYWHERE = ("local", "bare_store", "drive", "memory", "s3", "gcs", "seaweedfs", "rclone_mount")
 

@@ -132,7 +132,8 @@ def seaweedfs_endpoint():
         client = s3_client(_s3_place(endpoint))
         if not client.list_buckets().get("Buckets"):
             client.create_bucket(Bucket=BUCKET)
-        return client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(1 << 20))
+        # A new server takes one object, and then holds the next for some 15 s while it warms up.
+        return all(client.put_object(Bucket=BUCKET, Key=key, Body=bytes(1 << 20)) for key in "ab")
 
     command = [program, "server", f"-dir={directory}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
     command += ["-master.telemetry=false", "-s3", "-s3.port.iceberg=0"]
