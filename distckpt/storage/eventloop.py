@@ -45,10 +45,9 @@ def this_loop() -> Loop:
     """This process's loop. Those inherited through a fork are kept, so that nothing closes their sockets."""
     if os.getpid() not in _loops:
         loop = Loop()
-        if _loops.setdefault(os.getpid(), loop) is loop:
-            threading.Thread(target=loop.run_forever, name="distckpt-requests", daemon=True).start()
-        else:
-            loop.close()
+        threading.Thread(target=loop.run_forever, name="distckpt-requests", daemon=True).start()
+        if _loops.setdefault(os.getpid(), loop) is not loop:  # another thread was quicker
+            loop.call_soon_threadsafe(loop.stop)
     return _loops[os.getpid()]
 
 

@@ -39,7 +39,9 @@ class GCSStorage(ObjectStorage):
 
     def _judge(self, error: BaseException) -> Fault:
         fault = diagnose(error)
-        busy = isinstance(error, _RefusalError) and error.status in (408, 429, 500, 502, 503, 504)
+        status = error.status if isinstance(error, _RefusalError) else None
+        token_just_expired = status == 401 and "Invalid Credentials" in fault.reason
+        busy = status in (408, 429, 500, 502, 503, 504) or token_just_expired
         if (
             busy
             or isinstance(error, aiohttp.ClientError | TransportError)

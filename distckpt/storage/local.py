@@ -75,7 +75,8 @@ class LocalStorage(RetryingStorage):
             return None
         if space.f_blocks <= 0 or space.f_frsize <= 0 or not 0 <= space.f_bavail <= space.f_blocks:
             return None
-        return space.f_bavail * space.f_frsize
+        # Root may use the reserved blocks, and too low a figure would refuse a save that fits.
+        return (max(space.f_bfree, space.f_bavail) if os.geteuid() == 0 else space.f_bavail) * space.f_frsize
 
     def make_directory(self, path: str) -> None:
         chain = [self.url(path)]
@@ -122,7 +123,7 @@ class LocalStorage(RetryingStorage):
                     os.chmod(temporary, mode)
             self._progress()
             with ignoring(_NO_RENAME):
-                os.replace(temporary, target)
+                posix.replace(temporary, target)
                 return True
             self._unlink(temporary)
         if old is not None:

@@ -109,6 +109,13 @@ def _gathered(buffers: Iterable[memoryview]) -> Iterator[memoryview]:
         yield memoryview(run)
 
 
+def replace(source: str, target: str) -> None:
+    try:
+        os.replace(source, target)
+    except FileNotFoundError:  # how NFS answers a rename that it did, if its first reply was lost
+        raise unseen(source, "the temporary file vanished") from None
+
+
 def sync_directory(path: str) -> None:
     # Many mounts cannot sync a directory, and a parent may be one that we can enter but not open.
     with ignoring(UNSUPPORTED | {errno.EACCES, errno.EPERM, errno.EBADF, errno.EROFS, errno.ENOENT}):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import fsspec
@@ -37,7 +38,11 @@ def open_url(protocol: str, path: str, options: Mapping[str, Any]) -> Storage:
                 f"{shown} has the unknown protocol {protocol!r}. "
                 "Use a local path, s3://, gs://, or another of fsspec.available_protocols()."
             )
-        return FsspecStorage(protocol, path, options)
+        with suppress(ValueError):  # not chained: it may quote a password that it took for a port
+            return FsspecStorage(protocol, path, options)
+        raise CheckpointPathError(
+            f"{shown} is not a valid URL. If it holds a password, pass that in storage_options."
+        )
     except ImportError as error:
         remedy = f'Run: pip install "distckpt[{extra}]"' if extra else "Install it, then try again."
         raise CheckpointPathError(f"{shown} needs a package that is missing ({error}). {remedy}") from error

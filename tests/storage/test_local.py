@@ -109,6 +109,19 @@ def test_a_passing_fault_rewrites_the_file_from_its_start(disk, root, spoil, nam
     assert (os.listdir(root), get(disk, "file")) == (["file"], noise(200_000))
 
 
+def test_a_rename_whose_reply_was_lost_still_publishes(disk, root, monkeypatch):
+    lost = [True]
+
+    def replace(real, *paths):
+        real(*paths)
+        if lost and lost.pop():
+            real(*paths)
+
+    intercept(monkeypatch, "replace", root, replace)
+    disk.publish("file", lambda: [b"data"])
+    assert (lost, os.listdir(root), get(disk, "file")) == ([], ["file"], b"data")
+
+
 def test_a_stale_handle_is_reopened_for_reading(disk, spoil):
     put(disk, "file")
     left, opens = spoil("preadv", errno.ESTALE, times=3), spoil("open", 0, times=0, skip=10)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -134,12 +135,18 @@ def test_urls_are_shown_without_credentials(url, shown):
 
 
 @pytest.mark.parametrize(
-    "url", ["s3://KEY:hunter2/x@bucket/run", "s4://me:hunter2@b", "s3:/me:hunter2@b/run"]
+    "url",
+    [
+        "s3://KEY:hunter2/x@bucket/run",
+        "s4://me:hunter2@b",
+        "s3:/me:hunter2@b/run",
+        "ftp://me:hunter2/x@host/run",
+    ],
 )
 def test_a_refused_url_does_not_show_its_password(url):
     with pytest.raises(CheckpointPathError) as caught:
         open_directory(url)
-    assert "hunter2" not in str(caught.value)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
 def test_local_paths_need_neither_torch_nor_fsspec(tmp_path):
