@@ -68,7 +68,7 @@ class _Tensors:
         self._locator = Locator()
         self._plain: list[torch.Tensor] = []
         _map_tensors(obj, "", self._note)
-        if any(piece.data.is_xla for shards in self.shards.values() for piece in shards.pieces):
+        if any(_on_xla(piece.data) for shards in self.shards.values() for piece in shards.pieces):
             from distckpt.state.xla import to_host
 
             to_host(self.shards)
@@ -78,7 +78,7 @@ class _Tensors:
 
     def _note(self, tensor: torch.Tensor, path: str, replaceable: bool) -> torch.Tensor:
         label = repr(path) if path else "the tensor"
-        if not (self._locator.is_spread(tensor) or tensor.is_xla):
+        if not (self._locator.is_spread(tensor) or _on_xla(tensor)):
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
                 if not tensor.is_quantized:
                     shards_of(tensor, Sharing.COMPARED, label)
@@ -91,6 +91,10 @@ class _Tensors:
             key = self.keys[id(tensor)] = path if path not in self.shards else f"{path}#{len(self.shards)}"
             self.shards[key] = shards_of(tensor, Sharing.COMPARED, label)
         return tensor
+
+
+def _on_xla(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "xla"
 
 
 def _write(obj: Any, found: _Tensors, whole: dict[str, Pieces], storage: Storage, name: str) -> None:
@@ -128,7 +132,7 @@ def _specs(obj: Any) -> dict[str, TensorSpec]:
                 f"safetensors holds only tensors under names, and {key!r} is a {type(value).__name__}. "
                 f"{remedy}"
             )
-        if not (value.is_xla or Locator().is_spread(value)):
+        if not (Locator().is_spread(value) or _on_xla(value)):
             shards_of(value, Sharing.COMPARED, repr(key))
     return {key: TensorSpec(value.dtype, tuple(value.size())) for key, value in obj.items()}
 

@@ -70,7 +70,9 @@ class Gathering:
     def _send(self, message: bytes) -> bytes:
         where, offsets, prefix, rows = decode(message, type=_Request)
         data = self._pieces[where, offsets]
-        return bytes(host_bytes(data if rows is None else data[(*prefix, slice(*rows))]))
+        if rows is not None:
+            data = data[tuple(prefix)][slice(*rows)]
+        return bytes(host_bytes(data))
 
     def _assemble(self, where: str, dtype: torch.dtype, layout: Layout) -> torch.Tensor:
         whole = torch.empty(layout.shape, dtype=dtype, device="cpu")

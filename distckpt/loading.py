@@ -86,7 +86,7 @@ def load(
         with _overwriting(touched), ranks.meeting(call), reporting(ranks, storages):
             choice = ranks.on_leader("choosing a checkpoint", partial(chooser.next, damage), Choice | None)
             try:
-                loaded = choice and _load(ranks, storages[choice.in_mirror], choice, request)
+                loaded = _load(ranks, storages[choice.in_mirror], choice, request) if choice else None
             except CorruptCheckpointError as error:
                 damage, touched = str(error).partition("\n")[0], touched or _OVERWRITTEN in str(error)
                 continue

@@ -92,7 +92,7 @@ class Placement:
         self.tensors: dict[str, dict[str, list[StoredTensor]]] = {}
         self.size_bytes = 0
         self.contested: list[tuple[str, str]] = []
-        """Items and keys left out because several wrappers hold them, and only a hash can tell if they agree."""
+        """Items and keys left out: several wrappers hold them, and only a hash can tell if they agree."""
         self._numbers: dict[Layout, int] = {}
         self._loads = [0] * world_size
         self._balance = balance
@@ -242,4 +242,5 @@ def _unite(cohorts: dict[bytes, list[int]], tensors: dict[str, list[StoredTensor
         ]
         for key, distinct in copies.items()
     }
-    return Item(offers[0][0].kind, offers[0][0].notes, fields, tensors)
+    notes = {key: text for values, _ in reversed(offers) for key, text in values.notes.items()}
+    return Item(offers[0][0].kind, notes, fields, tensors)

@@ -53,7 +53,7 @@ class ItemSnapshot:
     fields: dict[str, Field] = field(default_factory=dict)
     tensors: dict[str, Shards] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
-    """Text about the item that is no part of its state, such as a model's config. The lowest rank's count."""
+    """Text about the item that is no part of its state, such as a model's config. The lowest rank's wins."""
 
 
 class TensorSpec(NamedTuple):

@@ -55,8 +55,8 @@ def _allocate(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _copy_all(buffers: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> None:
-    on_host = []
-    on_device = defaultdict(list)
+    on_host: list[tuple[torch.Tensor, torch.Tensor]] = []
+    on_device: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
     for buffer, tensor in zip(buffers, tensors, strict=True):
         (on_host if tensor.is_cpu else on_device[tensor.device]).append((buffer, tensor))
     streams = []

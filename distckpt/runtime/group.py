@@ -10,13 +10,14 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from distckpt.errors import CheckpointError
+from distckpt.runtime.line import Store
 
 
 @dataclass(frozen=True)
 class Group:
     rank: int = 0
     size: int = 1
-    store: dist.Store | None = None
+    store: Store | None = None
     """Reaches all ranks; None if there is only one. It is cloned before use."""
     flush: Callable[[], None] = lambda: None
     """Runs the device work that is still pending, which other ranks may be waiting for."""

@@ -7,9 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
-
-import torch.distributed as dist
+from typing import Any, Protocol, TypeVar
 
 from distckpt.errors import RankTimeoutError
 
@@ -21,6 +19,20 @@ LARGEST_VALUE = 4 << 20
 _HOST = "The store is hosted by rank 0 or by the launcher, so that process has probably died or hangs."
 
 
+class Store(Protocol):
+    """What we use of a c10d store."""
+
+    def clone(self) -> Store: ...
+    def set(self, key: str, value: str) -> None: ...
+    def get(self, key: str) -> bytes: ...
+    def add(self, key: str, value: int) -> int: ...
+    def check(self, keys: list[str]) -> bool: ...
+    def compare_set(self, key: str, expected_value: str, desired_value: str) -> bytes: ...
+    def delete_key(self, key: str) -> bool: ...
+    def multi_get(self, keys: list[str]) -> list[bytes]: ...
+    def multi_set(self, keys: list[str], values: list[Any]) -> None: ...
+
+
 class Line:
     """A private store client on a thread of its own.
 
@@ -28,14 +40,14 @@ class Line:
     neither fault.
     """
 
-    def __init__(self, store: dist.Store, timeout: float) -> None:
+    def __init__(self, store: Store, timeout: float) -> None:
         self._timeout = timeout
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=_serve, args=(store, self._jobs), name="distckpt-store", daemon=True).start()
         self.close = weakref.finalize(self, self._jobs.put, None)
         self.close.atexit = False  # a background save still needs its line while the interpreter exits
 
-    def run(self, operation: Callable[[dist.Store], T], timeout: float | None = None) -> T:
+    def run(self, operation: Callable[[Store], T], timeout: float | None = None) -> T:
         outcome: queue.SimpleQueue[tuple[T, Exception | None]] = queue.SimpleQueue()
         self._jobs.put((operation, outcome))
         timeout = min(self._timeout, timeout or self._timeout, threading.TIMEOUT_MAX)
@@ -48,7 +60,7 @@ class Line:
         return result
 
 
-def _serve(store: dist.Store, jobs: queue.SimpleQueue[Any]) -> None:
+def _serve(store: Store, jobs: queue.SimpleQueue[Any]) -> None:
     client = None
     for operation, outcome in iter(jobs.get, None):
         try:
@@ -59,16 +71,16 @@ def _serve(store: dist.Store, jobs: queue.SimpleQueue[Any]) -> None:
         del operation, outcome  # they may refer to the line, which could then never be collected
 
 
-def put(store: dist.Store, values: dict[str, bytes]) -> None:
-    store.multi_set(list(values), list(values.values()))  # type: ignore[arg-type]  # the stubs say str
+def put(store: Store, values: dict[str, bytes]) -> None:
+    store.multi_set(list(values), list(values.values()))
 
 
-def delete(store: dist.Store, keys: list[str]) -> None:
+def delete(store: Store, keys: list[str]) -> None:
     for key in keys:
         store.delete_key(key)
 
 
-def peek(store: dist.Store, key: str) -> bytes | None:
+def peek(store: Store, key: str) -> bytes | None:
     """A key's value, or None at once where `get` would wait for it."""
     value = store.compare_set(key, "?", "?")
     return None if value == b"?" else value

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, islice
 
-import torch.distributed as dist
 from msgspec.msgpack import decode, encode
 
 from distckpt.errors import RankTimeoutError
 from distckpt.runtime.failure import Failure, blame
-from distckpt.runtime.line import Line, delete, peek, polls, put
+from distckpt.runtime.line import Line, Store, delete, peek, polls, put
 from distckpt.runtime.mailboxes import FAREWELL_SECONDS
 from distckpt.runtime.ranks import Ranks
 
@@ -46,12 +45,13 @@ def serving(ranks: Ranks, handle: Callable[[bytes], bytes]) -> Iterator[None]:
 
 def ask(ranks: Ranks, requests: Iterable[tuple[int, bytes]]) -> Iterator[bytes]:
     """Put each request to the rank that it names, a few ahead, and yield the answers in order."""
-    assert ranks.link is not None
+    if ranks.link is None:
+        return  # there is no one to ask, and so nothing
     line = ranks.link.boxes.line
     requests = iter(requests)
     tickets: deque[tuple[int, str]] = deque()
 
-    def send(store: dist.Store, desk: str, request: bytes) -> str:
+    def send(store: Store, desk: str, request: bytes) -> str:
         ticket = f"{desk}/{store.add(desk, 1)}"
         put(store, {ticket: request})
         return ticket

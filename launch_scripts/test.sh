@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Runs the tests in a virtual environment of their own, which it makes on first use.
+#
+#   test.sh [PYTEST_ARGUMENT...]           all that needs only Python packages
+#   test.sh servers [PYTEST_ARGUMENT...]   SeaweedFS, a FUSE mount and a full tmpfs; needs root and micromamba
+#   test.sh xla [PYTEST_ARGUMENT...]       torch 2.9 with torch_xla (7 GB): the XLA tests, then the core tests
+#   test.sh lint                           ruff and mypy
+set -euo pipefail
+
+# shellcheck source=launch_scripts/environment.sh
+source "$(dirname -- "${BASH_SOURCE[0]}")/environment.sh"
+cd "$REPOSITORY"
+
+lane=default
+case ${1:-} in servers | xla | lint)
+    lane=$1
+    shift
+    ;;
+esac
+
+if [[ $lane == xla ]]; then
+    ensure_environment .venv-xla torch==2.9.0 test,xla torch_xla==2.9.0
+else
+    ensure_environment .venv-test "" test,lint
+fi
+
+run_tests() {
+    "$ENVIRONMENT_PYTHON" -m pytest -q --numprocesses "${TEST_WORKERS:-2}" --dist worksteal "$@"
+}
+
+case $lane in
+default)
+    run_tests -m "not servers and not xla" "$@"
+    ;;
+servers)
+    launch_scripts/install_servers.sh
+    run_tests -m servers "$@"
+    ;;
+xla)
+    run_tests -m xla "$@"
+    run_tests -m "not servers and not xla and not slow" "$@"
+    ;;
+lint)
+    "$ENVIRONMENT_PYTHON" -m ruff check .
+    "$ENVIRONMENT_PYTHON" -m ruff format --check .
+    "$ENVIRONMENT_PYTHON" -m mypy
+    ;;
+esac

@@ -1,0 +1,159 @@
+import errno
+import logging
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+import distckpt
+from distckpt import CheckpointManager, StorageError
+from distckpt.format.snapshot import Piece
+from distckpt.format.staging import Stage
+from tests.core.helpers import fails, names, raiser, steps
+from tests.core.test_coordination import on_data_writes
+from tests.support.models import assert_same, build, train, whole
+from tests.support.ranks import run_ranks
+
+
+@pytest.mark.parametrize("format", ["full", "sharded"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_a_checkpoint_holds_the_values_at_its_call_while_training_goes_on(tmp_path, strategy, format):
+    def rank_main(rank):
+        state, gate = build(strategy), threading.Event()
+        on_data_writes(pytest.MonkeyPatch(), tmp_path, gate.wait)
+        train(state)
+        with CheckpointManager(tmp_path, state, format=format, async_save=True) as manager:
+            expected, started = whole(state), manager.save(1, {"loss": 0.5})
+            losses = train(state, 2)
+            assert (started.committed, started.format, started.metrics) == (False, format, {"loss": 0.5})
+            assert manager.checkpoints() == distckpt.list_checkpoints(tmp_path) == []
+            torch.distributed.barrier()
+            gate.set()
+            committed = manager.wait()
+            assert committed.committed and committed.path == started.path and manager.latest() == committed
+            assert manager.resume() == 1
+        assert_same(whole(state), expected)
+        assert train(state, 2) == losses
+
+    run_ranks(2, rank_main)
+
+
+@pytest.mark.parametrize("format", ["full", "sharded"])
+def test_thirty_saves_beside_ddp_each_hold_their_own_step(tmp_path, format):
+    def rank_main(rank):
+        state, history = build("ddp"), []
+        with CheckpointManager(tmp_path, state, format=format, async_save=True) as manager:
+            for step in range(1, 31):
+                train(state)
+                manager.save(step)
+                assert steps(manager.checkpoints()) == list(range(1, step))  # one in flight at a time
+                history.append(whole(state)["model"])
+        return history
+
+    history = run_ranks(2, rank_main)[0]
+    for checkpoint, expected in zip(distckpt.list_checkpoints(tmp_path), history, strict=True):
+        assert_same(distckpt.read(checkpoint.path, only=["model"])["model"], expected)
+
+
+@pytest.mark.parametrize("call", ["save", "maybe_save", "wait", "resume", "close"])
+def test_a_background_error_is_logged_at_once_and_raised_on_all_ranks_by_the_next_call(
+    tmp_path, caplog, call
+):
+    def rank_main(rank):
+        manager = CheckpointManager(tmp_path, build("fsdp2"), async_save=True)
+        with pytest.MonkeyPatch.context() as patch:
+            if rank == 1:
+                on_data_writes(patch, tmp_path, raiser(OSError(errno.ENOSPC, "No space left on device")))
+            manager.save(1)
+            while not any(record.levelno == logging.ERROR for record in caplog.records):
+                time.sleep(0.01)
+        for thread in threading.enumerate():
+            if thread.name == "distckpt-save":
+                thread.join()
+        with fails(StorageError) as failure:
+            getattr(manager, call)(*[2] * call.endswith("save"))
+        assert failure.message.startswith("rank 1 could not write") and failure.message in caplog.text
+        if call != "close":
+            manager.save(3)
+            manager.close()
+
+    run_ranks(2, rank_main)
+    assert names(tmp_path) == ([] if call == "close" else ["step-00000003"])
+
+
+def test_a_load_waits_for_the_write(tmp_path, monkeypatch):
+    on_data_writes(monkeypatch, tmp_path, lambda: time.sleep(0.1))
+    with CheckpointManager(tmp_path, build(), async_save=True) as manager:
+        manager.save(1)
+        assert manager.resume() == 1
+        manager.save(2)
+        assert manager.load().step == 2
+
+
+def test_an_exception_in_training_does_not_cost_the_save_in_flight(tmp_path):
+    def rank_main(rank):
+        gate = threading.Event()
+        on_data_writes(pytest.MonkeyPatch(), tmp_path, gate.wait)
+        with (
+            pytest.raises(ZeroDivisionError),
+            CheckpointManager(tmp_path, build("fsdp2"), async_save=True) as manager,
+        ):
+            manager.save(1)
+            raise ZeroDivisionError
+        gate.set()
+
+    run_ranks(2, rank_main, launcher=True)
+    assert steps(distckpt.list_checkpoints(tmp_path)) == [1]
+
+
+@pytest.mark.slow
+def test_a_normal_exit_waits_for_the_write(tmp_path):
+    script = """
+import os, sys, time, torch, distckpt
+fsync = os.fsync
+os.fsync = lambda descriptor: (time.sleep(0.1), fsync(descriptor))
+distckpt.CheckpointManager(sys.argv[1], {"x": {"w": torch.ones(3)}}, async_save=True).save(1)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    assert distckpt.read(tmp_path)["x"]["w"].tolist() == [1, 1, 1]
+
+
+def test_replicas_copy_only_their_share(tmp_path):
+    def rank_main(rank):
+        copied, copy = [], Stage.copy
+        Stage.copy = lambda self, lists: (
+            copied.extend(p.data.nbytes for each in lists for p in each),
+            copy(self, lists),
+        )
+        model = torch.nn.parallel.DistributedDataParallel(
+            torch.nn.Sequential(*(torch.nn.Linear(500, 500) for _ in "abcd"))
+        )
+        with CheckpointManager(tmp_path, {"model": model}, format="sharded", async_save=True) as manager:
+            manager.save(1)
+        return round(sum(copied) / 1e6)
+
+    assert run_ranks(2, rank_main) == [2, 2]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_host_buffer_is_reused_until_the_state_changes_shape(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    stage = Stage()
+
+    def staged(*tensors):
+        pieces = [Piece((), tensor.to(device)) for tensor in tensors]
+        stage.copy([pieces])
+        for piece, tensor in zip(pieces, tensors, strict=True):
+            assert_same(piece.data, tensor)
+            assert device == "cpu" or piece.data.is_pinned() or not tensor.numel()
+        return [piece.data.data_ptr() for piece in pieces]
+
+    def state():
+        return torch.rand(3, 5).t(), torch.rand(1) > 0.5, torch.rand(()).double(), torch.empty(0, 2)
+
+    assert staged(*state()) == staged(*state())
+    assert len(staged(*state(), torch.rand(1000))) == 5
