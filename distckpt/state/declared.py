@@ -62,11 +62,7 @@ class ReplicatedAdapter(_Declared):
         snapshot = self._capture_as(Sharing.COMPARED)
         if self._rank == 0:
             return snapshot
-        tensors = {
-            key: shards
-            for key, shards in snapshot.tensors.items()
-            if _is_sharded(shards) and not shards.group
-        }
+        tensors = {key: shards for key, shards in snapshot.tensors.items() if _is_sharded(shards)}
         return ItemSnapshot(snapshot.kind, {}, tensors)
 
 

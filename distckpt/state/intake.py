@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class Intake:
         self.mismatched: dict[str, str] = {}
         self._allow_pickle = allow_pickle
         self._given: dict[str, torch.Tensor] = {}
+        self._arrays: dict[str, torch.Tensor] = {}
         self._staged: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def spec(self, key: str) -> TensorSpec:
@@ -62,16 +64,24 @@ class Intake:
 
         def get_tensor(key: str) -> torch.Tensor:
             if key not in self._given:
-                self._given[key] = (place or self.fresh)(key)
+                # Training could not go on with tensors made in inference mode.
+                with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+                    self._given[key] = (place or self.fresh)(key)
             return self._given[key]
 
-        return decode(tree, get_tensor, allow_pickle=self._allow_pickle, get_array=self.fresh)
+        return decode(tree, get_tensor, allow_pickle=self._allow_pickle, get_array=self._array)
+
+    def _array(self, key: str) -> torch.Tensor:
+        """However often a tree names an array, it takes its memory once."""
+        if key not in self._arrays:
+            self._arrays[key] = self.fresh(key)
+        return self._arrays[key]
 
     def misfit(self, key: str, saved: object, expected: object) -> None:
         self.mismatched[key] = f"saved {saved}, expected {expected}"
 
     def wrong_kind(self, expected: str) -> Restore:
-        self.misfit("*", f"an item of the kind {self.saved.kind!r:.50}", expected)
+        self.misfit("", f"an item of the kind {self.saved.kind!r:.50}", expected)
         return self.finish(lambda: None)
 
     def finish(self, apply: Callable[[], None]) -> Restore:

@@ -39,7 +39,7 @@ def adapt(state: Mapping[str, Any], context: Context, *, rng: bool = True) -> di
     objects = {name: accelerate.unwrap(obj) if accelerate else obj for name, obj in given.items()}
     modules = {name: obj for name, obj in objects.items() if isinstance(obj, torch.nn.Module)}
     models = Models()
-    models.adapters = {name: ModuleAdapter(name, module, context) for name, module in modules.items()}
+    models.adapters = {name: ModuleAdapter(name, module, context, models) for name, module in modules.items()}
     adapters: dict[str, Adapter] = {}
     for name, obj in objects.items():
         adapter = inner = (
@@ -52,12 +52,10 @@ def adapt(state: Mapping[str, Any], context: Context, *, rng: bool = True) -> di
             adapter = accelerate.guard(given[name], adapter)
         if xla:
             adapter = xla.OnHost(adapter)
-        if isinstance(state[name], PerRank):
-            adapter = PerRankAdapter(adapter, context.rank)
-        elif isinstance(state[name], Replicated) and not (
-            isinstance(inner, OptimizerAdapter) and inner.is_partitioned()
-        ):
-            adapter = ReplicatedAdapter(adapter, context.rank)
+        marked = state[name] is not given[name]
+        if marked and not (isinstance(inner, OptimizerAdapter) and inner.is_partitioned()):
+            kind = PerRankAdapter if isinstance(state[name], PerRank) else ReplicatedAdapter
+            adapter = kind(adapter, context.rank)
         adapters[name] = adapter
     if rng:
         adapter = rng_item.RngAdapter(context)

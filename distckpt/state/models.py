@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from distckpt.format.index import Dims
-from distckpt.state.modules import ModuleAdapter
 from distckpt.state.shards import Locator
 from distckpt.state.torch_private import FlatMember
+
+if TYPE_CHECKING:
+    from distckpt.state.modules import ModuleAdapter
 
 
 class Part(NamedTuple):

@@ -7,6 +7,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Hashable
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from distckpt.state import ddp, torch_private
 from distckpt.state.adapter import Adapter, Context, Restore
 from distckpt.state.capture import Capture
 from distckpt.state.intake import MODULE, VALUE, Intake, entries, tensor_key
+from distckpt.state.models import Models
+from distckpt.state.placing import Placer, home_notes
 from distckpt.state.shards import Unusable
 from distckpt.state.survey import Survey, accepts
 
@@ -29,10 +32,11 @@ _EXTRA_STATE = "_extra_state"
 
 
 class ModuleAdapter(Adapter):
-    def __init__(self, name: str, module: nn.Module, context: Context) -> None:
+    def __init__(self, name: str, module: nn.Module, context: Context, models: Models | None = None) -> None:
         self.name = name
         self.module = module
         self.context = context
+        self.models = models or Models()
 
     @cached_property
     def survey(self) -> Survey:
@@ -44,10 +48,14 @@ class ModuleAdapter(Adapter):
         snapshot = capture.snapshot
         locate = partial(survey.locate, locator=capture.locator)
         for key, value in survey.state_dict().items():
+            count = len(snapshot.tensors)
             sharing = Sharing.BUFFER if id(value) in survey.buffers else Sharing.COMPARED
             snapshot.fields[key] = Field(capture.encode(value, key, locate), sharing)
             if isinstance(value, nn.Parameter) and not value.requires_grad and key in snapshot.tensors:
                 snapshot.tensors[key].frozen = True
+            if _is_extra(key, value):
+                added = islice(reversed(snapshot.tensors.items()), len(snapshot.tensors) - count)
+                snapshot.notes.update(home_notes(dict(added)))
         if config := _transformers_config(survey.root):
             snapshot.notes["config.json"] = config
         snapshot.notes.update(ddp.notes_on(survey.ddp))
@@ -65,8 +73,8 @@ class ModuleAdapter(Adapter):
         for key, value in live.items():
             if key not in fields:
                 intake.missing.append(key)
-            elif not isinstance(value, torch.Tensor) or key.rpartition(".")[2] == _EXTRA_STATE:
-                loaded[key] = intake.decode(fields[key])
+            elif _is_extra(key, value):
+                loaded[key] = intake.decode(fields[key], Placer(intake, self.models, value, key))
             elif (source := tensor_key(fields[key])) is None:
                 intake.misfit(key, "a value that is no tensor", "a tensor")
             else:
@@ -122,6 +130,11 @@ class ModuleAdapter(Adapter):
         for prefix, module in survey.modules.items():
             if prefix + _EXTRA_STATE in loaded:
                 module.set_extra_state(loaded[prefix + _EXTRA_STATE])
+
+
+def _is_extra(key: str, value: Any) -> bool:
+    """Whether an entry of a state dict may have any form, unlike a parameter or buffer."""
+    return not isinstance(value, torch.Tensor) or key.rpartition(".")[2] == _EXTRA_STATE
 
 
 def _load_state_dict(module: nn.Module, state: dict[str, Any]) -> None:

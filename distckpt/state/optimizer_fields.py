@@ -19,6 +19,8 @@ LOOSE = "parameters."
 EXTRA = "extra"
 """What a subclass adds to the state dict."""
 CLASS = "class"
+CONVERTED = "converted"
+"""Present if a subclass or hook saved something other than the state that the optimizer keeps."""
 
 Place = Callable[[str], torch.Tensor] | None
 

@@ -20,7 +20,16 @@ from distckpt.state.capture import Capture
 from distckpt.state.flat_parameters import member_shards, run_of
 from distckpt.state.intake import OPTIMIZER, VALUE, Intake, entries, tensor_key
 from distckpt.state.models import Models, Part
-from distckpt.state.optimizer_fields import CLASS, EXTRA, GROUP, LOOSE, STATE, SavedOptimizer, group_options
+from distckpt.state.optimizer_fields import (
+    CLASS,
+    CONVERTED,
+    EXTRA,
+    GROUP,
+    LOOSE,
+    STATE,
+    SavedOptimizer,
+    group_options,
+)
 from distckpt.state.optimizer_targets import StateTargets
 from distckpt.state.shards import Locator, Unusable
 from distckpt.state.stateful import StatefulAdapter
@@ -81,6 +90,8 @@ class OptimizerAdapter(Adapter):
             extra["state"] = unowned
         if extra:
             capture.add(EXTRA, extra, Sharing.COMPARED)
+        if any(_is_converted(own, states.get(id(key))) for key, own in self.local.state.items()):
+            capture.add(CONVERTED, True, Sharing.COMPARED)
         for group, parameter, parts, loose, ours in self._slots():
             if loose:
                 capture.add(LOOSE + parts[0].name, parameter, Sharing.COMPARED)
@@ -115,7 +126,7 @@ class OptimizerAdapter(Adapter):
                 intake.targets.clear()
                 intake.misfit(CLASS, kind or "another optimizer", type(self.local).__name__)
                 return intake.finish(lambda: None)
-        claimed = {CLASS, EXTRA, *(f"{GROUP}{index}" for index in options)}
+        claimed = {CLASS, CONVERTED, EXTRA, *(f"{GROUP}{index}" for index in options)}
         states = []
         for slot in self._slots():
             claimed.update(STATE + part.name for part in slot.parts)
@@ -129,7 +140,7 @@ class OptimizerAdapter(Adapter):
                 states.append((slot, targets.states(slot.parameter, slot.parts, fitting, group, live)))
         intake.unclaimed = [key for key in source.fields if key not in claimed]
         extra = source.mapping(source.fields.get(EXTRA))
-        return intake.finish(partial(self._apply, options, states, extra))
+        return intake.finish(partial(self._apply, options, states, extra, CONVERTED in source.fields))
 
     def _slots(self) -> list[Slot]:
         groups = self.optimizer.param_groups
@@ -155,6 +166,7 @@ class OptimizerAdapter(Adapter):
         options: dict[int, dict[str, Any]],
         states: list[tuple[Slot, list[dict[Any, Any]]]],
         extra: dict[Any, Any],
+        converted: bool,
     ) -> None:
         local = self.local
         loaded = {slot.parameter: self._merge(slot, parts) for slot, parts in states}
@@ -168,6 +180,8 @@ class OptimizerAdapter(Adapter):
                 )
         if torch_private.optimizer_has_own_loading(local):
             _load_state_dict(local, state, extra)
+            if not converted:
+                _undo_casts(local, state)
         else:
             # load_state_dict would cast the state to the parameters' dtypes, in quadratic time.
             local.state.clear()
@@ -210,6 +224,10 @@ def _by_parameter(packed: Any, optimizer: Optimizer) -> dict[int | None, Any] | 
     return states
 
 
+def _is_converted(kept: Any, saved: Mapping[Any, Any] | None) -> bool:
+    return saved is not None and any(kept.get(key) is not value for key, value in saved.items())
+
+
 def _shape(parameter: torch.Tensor, part: Part) -> list[int] | None:
     if part.member is not None:
         return list(part.member.shape)
@@ -230,14 +248,9 @@ def _locate(locator: Locator, parameter: torch.Tensor, part: Part, tensor: torch
 def _lacks_options(saved: Mapping[str, Any], optimizer: Optimizer, kind: object) -> bool:
     """Whether an optimizer of another class, or of one that was not recorded, cannot stand for this one."""
     lacking = optimizer.defaults.keys() - saved.keys() - {*_KERNEL_CHOICES, "differentiable", "maximize"}
-    # An older torch has fewer options, but none that a newer one has not.
-    return bool(
-        lacking
-        and (
-            kind
-            or saved.keys() - optimizer.defaults.keys() - optimizer.param_groups[0].keys() - {"initial_lr"}
-        )
-    )
+    # A state dict from an older torch lacks options too, but has none that this optimizer does not know.
+    unknown = saved.keys() - optimizer.param_groups[0].keys() - {"initial_lr"}
+    return bool(lacking and (kind or unknown))
 
 
 def _fits(intake: Intake, source: SavedOptimizer, slot: Slot, part: Part) -> bool:
@@ -277,7 +290,7 @@ def _bind_loose(intake: Intake, key: str, parameter: torch.Tensor) -> None:
 
 
 def _load_state_dict(optimizer: Optimizer, state: dict[torch.Tensor, Any], extra: dict[Any, Any]) -> None:
-    """Go through a subclass's own loading and the hooks, and then undo what torch's did to the values."""
+    """Go through a subclass's own loading and the hooks."""
     numbers: dict[torch.Tensor, int] = {}
     groups = [
         {**group, "params": [numbers.setdefault(parameter, len(numbers)) for parameter in group["params"]]}
@@ -285,8 +298,10 @@ def _load_state_dict(optimizer: Optimizer, state: dict[torch.Tensor, Any], extra
     ]
     packed = {numbers[key]: dict(own) for key, own in state.items() if key in numbers}
     optimizer.load_state_dict({**extra, "state": packed | extra.get("state", {}), "param_groups": groups})
-    if torch_private.optimizer_has_own_saving(optimizer):
-        return  # what was saved need not be what the optimizer keeps
+
+
+def _undo_casts(optimizer: Optimizer, state: dict[torch.Tensor, Any]) -> None:
+    """torch's load_state_dict casts tensors to their parameter's dtype, and takes strings for sequences."""
     for parameter, saved in state.items():
         now = optimizer.state.get(parameter, {})
         now.update({key: value for key, value in saved.items() if key in now and _was_cast(value, now[key])})

@@ -17,6 +17,7 @@ from distckpt.state import torch_private
 from distckpt.state.torch_private import imported
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PENDING_COLLECTIVE = ("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
 
 
 @dataclass(slots=True)
@@ -114,6 +115,8 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
             raise Unusable("belongs to a lazy module that has no shape yet. Run one forward pass first.")
         if on_xla(tensor):
             return tensor
+        if isinstance(tensor, pending := imported(*_PENDING_COLLECTIVE)):
+            return dense(pending.wait(tensor))
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Unusable(
                 f"is a {type(tensor).__name__}, a tensor subclass with a memory layout of its own. "

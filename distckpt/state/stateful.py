@@ -5,8 +5,8 @@ Each is saved as one value, so ranks whose dicts have different keys get their o
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,18 +15,13 @@ import torch
 
 from distckpt.errors import StateMismatchError
 from distckpt.format.index import Sharing
-from distckpt.format.snapshot import ItemSnapshot, SavedItem, Shards
-from distckpt.format.values import encode
+from distckpt.format.snapshot import ItemSnapshot, SavedItem
 from distckpt.state.adapter import Adapter, Context, Restore
-from distckpt.state.capture import Capture, free_key
-from distckpt.state.intake import VALUE, Intake, entries, tensor_key
+from distckpt.state.capture import Capture
+from distckpt.state.intake import VALUE, Intake, tensor_key
 from distckpt.state.models import Models
+from distckpt.state.placing import Placer, home_notes, is_trained
 from distckpt.state.reading import whole_value
-from distckpt.state.shards import Spread, Unusable, on_xla
-
-_HOMES = "homes"
-"""A field that says, of each tensor that was not a whole one on the CPU, where it was."""
-_SHARDED, _DEVICE = "sharded", "device"
 
 
 class StatefulAdapter(Adapter):
@@ -57,67 +52,19 @@ class StatefulAdapter(Adapter):
     def capture(self) -> ItemSnapshot:
         capture = Capture(self.name, VALUE, self.context.allow_pickle)
         capture.add(VALUE, self.get(), self.sharing, path="")
-        tensors = capture.snapshot.tensors
-        if homes := {key: home for key, shards in tensors.items() if (home := _home(shards))}:
-            capture.add(_HOMES, homes, self.sharing)
+        capture.snapshot.notes = home_notes(capture.snapshot.tensors)
         return capture.snapshot
 
     def prepare(self, saved: SavedItem) -> Restore:
         intake = Intake(saved, self.context.allow_pickle)
-        live = tensors_in(self.reusable())
-        homes = entries(saved.fields.get(_HOMES)) if saved.kind == VALUE else None
-        value = whole_value(intake, partial(self._place, intake, live, homes or {}, set()))
+        value = whole_value(intake, Placer(intake, self.models, self.reusable(), must_stay=self._must_stay))
         return self._restore(intake, value)
 
     def _restore(self, intake: Intake, value: Any) -> Restore:
         return intake.finish(partial(self.put, value))
 
     def _must_stay(self, tensor: torch.Tensor) -> bool:
-        """Whether others hold this tensor, so that a new one could not take its place."""
-        return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
-
-    def _place(
-        self,
-        intake: Intake,
-        live: dict[str, torch.Tensor],
-        homes: dict[str, Any],
-        taken: set[Hashable],
-        key: str,
-    ) -> torch.Tensor:
-        spec = intake.spec(key)
-        if (tensor := live.get(key)) is None:
-            return self._new(intake, key, homes.get(key))
-        identity = intake.locator.identity(tensor)
-        stays = self._must_stay(tensor) or intake.locator.is_spread(tensor)
-        try:
-            shards = intake.locator.locate(tensor, self.sharing)
-        except Unusable as problem:
-            if not stays:
-                return intake.fresh(key)
-            intake.mismatched[key] = str(problem)
-            return tensor
-        if stays and shards.shape != spec.shape:
-            intake.misfit(key, spec.shape, shards.shape)
-            return tensor
-        # A fresh object's tensors may be one another, or a model's, where the saved ones had parted.
-        borrowed = identity in taken or (not self._must_stay(tensor) and self.models.hold(identity))
-        if stays and borrowed:
-            tensor = torch.empty_like(tensor)
-            shards = intake.locator.locate(tensor, self.sharing)
-        elif not stays and (borrowed or (shards.dtype, shards.shape) != spec or not _is_writable(tensor)):
-            return intake.fresh(key, tensor.device)
-        taken.add(identity)
-        intake.bind(key, shards)
-        return tensor
-
-    def _new(self, intake: Intake, key: str, home: object) -> torch.Tensor:
-        """For a tensor that the fresh object lacks, as an EMA may before its first update."""
-        dtype, shape = intake.spec(key)
-        if home == _SHARDED and (like := self.models.sharded_like(key, shape)) is not None:
-            tensor = torch.empty_like(like, dtype=dtype)
-            intake.bind(key, intake.locator.locate(tensor, self.sharing))
-            return tensor
-        return intake.fresh(key, self.models.device if home == _DEVICE else "cpu")
+        return is_trained(tensor)
 
 
 class DictAdapter(StatefulAdapter):
@@ -175,32 +122,6 @@ class GeneratorAdapter(StatefulAdapter):
         return super()._restore(intake, value)
 
 
-def tensors_in(value: Any, path: str = "") -> dict[str, torch.Tensor]:
-    """The tensors in a value, under the keys that a save would give them, were none tied."""
-    found: dict[str, torch.Tensor] = {}
-
-    def put(at: str, tensor: torch.Tensor) -> str:
-        found[free_key(at, found)] = tensor
-        return at
-
-    # What a fresh object holds beside its tensors is about to be replaced, and need not be savable.
-    with suppress(TypeError):
-        encode(value, path, put, allow_pickle=True)
-    return found
-
-
-def _home(shards: Shards) -> str | None:
-    if isinstance(shards, Spread):
-        return _SHARDED
-    return None if shards.pieces[0].data.is_cpu else _DEVICE
-
-
-def _is_writable(tensor: torch.Tensor) -> bool:
-    if on_xla(tensor):
-        return True
-    return not tensor.requires_grad and (tensor.is_contiguous() or 0 not in tensor.stride())
-
-
 def _refill(live: MutableMapping[Any, Any], saved: Mapping[Any, Any], used: set[int]) -> None:
     """Make `live` equal to `saved`, keeping the containers in it, to which the caller may hold references."""
     used.add(id(live))
@@ -211,6 +132,10 @@ def _refill(live: MutableMapping[Any, Any], saved: Mapping[Any, Any], used: set[
         if type(old) is type(value) and id(old) not in used:
             if isinstance(old, dict):
                 _refill(old, value, used)
+                if isinstance(old, defaultdict):
+                    old.default_factory = value.default_factory
+                elif isinstance(old, OrderedDict):
+                    old.__dict__ = vars(value)
                 value = old
             elif isinstance(old, list | set) or (isinstance(old, deque) and old.maxlen == value.maxlen):
                 used.add(id(old))

@@ -86,7 +86,8 @@ class Survey:
                 self._seen.add(id(parameter))
                 self.parameters[prefix + name] = parameter
         for buffer in torch_private.own_buffers(module).values():
-            self.buffers[id(buffer)] = module
+            if buffer is not None:
+                self.buffers[id(buffer)] = module
         plain = {
             name: None if child is None else self._visit(child, f"{prefix}{name}.")
             for name, child in children.items()

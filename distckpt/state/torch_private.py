@@ -94,12 +94,6 @@ def has_own_loading(module: nn.Module) -> bool:
     )
 
 
-def optimizer_has_own_saving(optimizer: Optimizer) -> bool:
-    return type(optimizer).state_dict is not Optimizer.state_dict or bool(
-        optimizer._optimizer_state_dict_post_hooks
-    )
-
-
 def optimizer_has_own_loading(optimizer: Optimizer) -> bool:
     return type(optimizer).load_state_dict is not Optimizer.load_state_dict or bool(
         optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks
