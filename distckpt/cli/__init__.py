@@ -1,0 +1,91 @@
+"""The `distckpt` command. Each subcommand's module is imported when it runs, so that `ls` starts at once."""
+
+from __future__ import annotations
+
+import logging
+import re
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+
+from distckpt.cli import terminal
+from distckpt.cli.commands import app
+from distckpt.cli.terminal import Status
+from distckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
+
+# typer does not export this class, and has taken it from click or from its own copy, by version.
+_UsageError: Any = typer.BadParameter.__base__
+
+_REMEDIES = {
+    r"Pass allow_pickle=True if you trust it.*": "Pass --allow-pickle if you trust it.",
+    r"Load another step, or call resume\(\).*": "Choose another with --step; `distckpt ls` shows them.",
+    r"; resume\(\) is the call that accepts an empty root": "",
+    r"To load it anyway: distckpt\.load\((.*), state\)": r"To use it anyway, give its directory, \1",
+}
+"""The library's advice to callers in Python, and what it is on the command line."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        with _warnings_shown(), _termination_unwinds():
+            status = app(arguments or ["--help"], prog_name="distckpt", standalone_mode=False)
+        return int(status or Status.OK if arguments else Status.USAGE)
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "distckpt"
+        terminal.complain("error", f"{error.format_message()}\nSee `{command} --help`.")
+        return Status.USAGE
+    except (CheckpointError, OSError, MemoryError) as error:
+        message = "out of memory." if isinstance(error, MemoryError) else str(error)
+        for advice, ours in _REMEDIES.items():
+            message = re.sub(advice, ours, message)
+        terminal.complain("error", message)
+        return _status_of(error)
+    except Exception:  # Python's own status would be 1, and call the checkpoint bad
+        terminal.complain("error", f"this is a bug in distckpt.\n{traceback.format_exc().rstrip()}")
+        return Status.UNABLE
+
+
+def _status_of(error: BaseException) -> Status:
+    from distckpt.format.manifest import NewerFormatError
+
+    if isinstance(error, CorruptCheckpointError):
+        return Status.BAD_CHECKPOINT
+    if isinstance(error, StorageError | NewerFormatError) or not isinstance(error, CheckpointError):
+        return Status.UNABLE
+    return Status.USAGE
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        terminal.complain("warning", record.getMessage())
+
+
+@contextmanager
+def _warnings_shown() -> Iterator[None]:
+    logger, handler = logging.getLogger("distckpt"), _Warnings(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+@contextmanager
+def _termination_unwinds() -> Iterator[None]:
+    """So that a command which a scheduler stops still removes its unfinished files."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,101 @@
+"""`distckpt export` and `distckpt import`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import typer
+
+from distckpt.catalog import Entry
+from distckpt.checkpoint import describe_size
+from distckpt.cli import places, terminal
+from distckpt.cli.terminal import Status
+from distckpt.finding import with_checkpoint
+
+_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+def export(
+    path: str,
+    out: str,
+    step: str | None,
+    items: Sequence[str],
+    format: str | None,
+    dtype: str | None,
+    force: bool,
+    allow_pickle: bool,
+    as_json: bool,
+) -> int:
+    storage, dtype = places.directory(path), _dtype_name(dtype)
+
+    def write(entry: Entry) -> None:
+        names = places.chosen_items(items, entry.open().index.items) if items else []
+        with terminal.progress("Exporting") as progress:
+            from distckpt.convert.export import export_checkpoint
+
+            report = export_checkpoint(
+                entry,
+                out,
+                items=names,
+                format=format,
+                dtype=dtype,
+                force=force,
+                allow_pickle=allow_pickle,
+                progress=progress,
+            )
+        if as_json:
+            terminal.as_json({"source": places.brief(entry)} | asdict(report))
+            return
+        files = terminal.counted(len(report.files), "file")
+        terminal.say(
+            f"Exported {', '.join(report.items)} of step {entry.step} to {report.path} "
+            f"({report.format}, {files}, {describe_size(report.size_bytes)})."
+        )
+        for note in report.notes:
+            terminal.say(note)
+
+    with_checkpoint(storage, places.which(storage, step), write)
+    return Status.OK
+
+
+def import_(source: str, root: str, step: int | None, allow_pickle: bool, as_json: bool) -> int:
+    with terminal.progress("Importing") as progress:
+        from distckpt.convert.importing import import_checkpoint
+
+        report = import_checkpoint(source, root, step=step, allow_pickle=allow_pickle, progress=progress)
+    saved = report.checkpoint
+    if as_json:
+        terminal.as_json(
+            {
+                "kind": report.kind,
+                "path": saved.path,
+                "step": saved.step,
+                "size_bytes": saved.size_bytes,
+                "carried": [
+                    {"item": each.item, "source": each.source, "detail": each.detail}
+                    for each in report.carried
+                ],
+                "omitted": [{"source": each.source, "reason": each.reason} for each in report.omitted],
+                "notes": list(report.notes),
+            }
+        )
+        return Status.OK
+    terminal.say(f"Imported the {report.kind} as {saved.path} ({describe_size(saved.size_bytes)}).")
+    terminal.table(
+        ["ITEM", "FROM", "HOLDS"], [[each.item, each.source, each.detail] for each in report.carried]
+    )
+    for each in report.omitted:
+        terminal.say(f"Left out {each.source}: {each.reason}")
+    for note in report.notes:
+        terminal.say(note)
+    return Status.OK
+
+
+def _dtype_name(text: str | None) -> str | None:
+    if text is None:
+        return None
+    for name, short in _DTYPES.items():
+        if text.strip().lower().removeprefix("torch.") in (name, short):
+            return name
+    raise typer.BadParameter(f"{text!r} is not one of {', '.join(_DTYPES)}.", param_hint="--dtype")

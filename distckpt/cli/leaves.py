@@ -1,0 +1,158 @@
+"""A saved item as flat paths to tensors and plain values, read from its typed JSON. Needs no torch.
+
+Nothing is decoded, so nothing is unpickled, and a malformed tree is only shown as it is.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from distckpt.errors import CorruptCheckpointError
+from distckpt.format.index import Item, StoredTensor, Tree, copy_for
+
+_DEEPEST = 200
+_WIDEST = 72
+_BRACKETS = {"tuple": "()", "set": "{}", "frozenset": "{}"}
+
+
+class Leaf(NamedTuple):
+    tree: Tree
+    key: str | None = None
+    """The tensor's key in its item, if it is a tensor or a NumPy array."""
+    tensor: StoredTensor | None = None
+
+    @property
+    def identity(self) -> int | str:
+        """Equal for two ranks that have the same copy. As text, since in Python 1 == 1.0 == True."""
+        return id(self.tensor) if self.tensor else json.dumps(self.tree)
+
+
+def ranks_of(item: Item) -> list[int]:
+    """Rank 0, and the ranks that may see the item otherwise."""
+    varied = [copies for copies in (*item.fields.values(), *item.tensors.values()) if len(copies) > 1]
+    return sorted({0, *(rank for copies in varied for copy in copies for rank in copy.ranks or ())})
+
+
+def leaves(item: Item, rank: int) -> dict[str, Leaf]:
+    """As one rank saved them, under the paths that they have in the item's state dict."""
+    found: dict[str, Leaf] = {}
+    clashes = 1
+    for start, field in _fields(item, rank):
+        for path, tree in _walk(start, field, 0):
+            while path in found:  # as with {1: a, "1": b}
+                path += f"#{(clashes := clashes + 1)}"
+            if (key := _tensor_key(tree)) is None:
+                found[path] = Leaf(tree)
+            elif key in item.tensors:
+                found[path] = Leaf(tree, key, copy_for(item.tensors[key], rank))
+            else:
+                raise CorruptCheckpointError(
+                    f"the index names the tensor {key!r:.200}, and does not hold it."
+                )
+    return found
+
+
+def describe(tree: Tree) -> str:
+    """Much as Python would print the value, cut to fit a line."""
+    text = _text(tree, 0)
+    return text if len(text) <= _WIDEST else f"{text[: _WIDEST - 3]}..."
+
+
+def _fields(item: Item, rank: int) -> Iterator[tuple[str, Tree]]:
+    groups: dict[int, list[str]] = {}
+    for key, copies in item.fields.items():
+        match item.kind, key.partition("."), copy_for(copies, rank).tree:
+            case "value", _, tree:
+                if key == "value":  # its other fields are hints for a load
+                    yield "", tree
+            case "optimizer", ("state", _, name), [int(group), _, state]:
+                groups.setdefault(group, []).append(name)
+                if state != {"dict": []}:
+                    yield key, state
+            case _, _, tree:
+                yield key, tree
+    for group, names in groups.items():
+        yield f"param_groups.{group}.params", names
+
+
+def _walk(path: str, tree: Tree, depth: int) -> Iterator[tuple[str, Tree]]:
+    """Mappings are opened, and sequences only if they hold more than plain values."""
+    children = _children(tree) if depth < _DEEPEST else []
+    if not children or not (_pairs(tree) or _has_parts(tree, depth)):
+        yield path or "value", tree
+        return
+    for name, child in children:
+        yield from _walk(f"{path}.{name}" if path else name, child, depth + 1)
+
+
+def _has_parts(tree: Tree, depth: int) -> bool:
+    return depth < _DEEPEST and any(
+        isinstance(child, dict | list)
+        and (_tensor_key(child) is not None or bool(_pairs(child)) or _has_parts(child, depth + 1))
+        for _, child in _children(tree)
+    )
+
+
+def _children(tree: Tree) -> list[tuple[str, Tree]]:
+    if pairs := _pairs(tree):
+        return [(key if isinstance(key, str) else describe(key), value) for key, value in pairs]
+    return [(str(at), value) for at, value in enumerate(_items(tree) or ())]
+
+
+def _pairs(tree: Tree) -> list[Tree] | None:
+    match tree:
+        case (
+            {"dict": list(pairs)}
+            | {"counter": list(pairs)}
+            | {"namespace": list(pairs)}
+            | {"simple_namespace": list(pairs)}
+            | {"ordered_dict": [list(pairs), _]}
+            | {"defaultdict": [list(pairs), _]}
+        ) if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            return pairs
+    return None
+
+
+def _items(tree: Tree) -> list[Tree] | None:
+    match tree:
+        case (
+            list(items)
+            | {"tuple": list(items)}
+            | {"deque": [list(items), _]}
+            | {"object_array": [_, list(items)]}
+        ):
+            return items
+    return None
+
+
+def _tensor_key(tree: Tree) -> str | None:
+    match tree:
+        case {"tensor": str(key)} | {"array": str(key)} | {"raw_array": [_, _, str(key)]}:
+            return key
+    return None
+
+
+def _text(tree: Tree, depth: int) -> str:
+    if depth > 8:
+        return "..."
+    if not isinstance(tree, dict | list):
+        return repr(tree[:_WIDEST] if isinstance(tree, str) else tree)
+    if (pairs := _pairs(tree)) is not None:
+        shown = (f"{_text(key, depth + 1)}: {_text(value, depth + 1)}" for key, value in pairs)
+        return "{" + ", ".join(islice(shown, _WIDEST)) + "}"
+    tag, body = next(iter(tree.items()), ("", None)) if isinstance(tree, dict) else ("", tree)
+    items = body if tag in _BRACKETS and isinstance(body, list) else _items(tree)
+    if items is not None:
+        opening, closing = _BRACKETS.get(tag, "[]")
+        return opening + ", ".join(_text(each, depth + 1) for each in items[:_WIDEST]) + closing
+    match tag, body:
+        case "pickle", _:
+            return "<pickled; not loaded>"
+        case ("float" | "int" | "dtype" | "date", str(text)) | ("datetime" | "time", [str(text), _, _]):
+            return text
+        case "scalar", [_, value]:
+            return _text(value, depth + 1)
+    return f"{tag}({_text(body, depth + 1)})"

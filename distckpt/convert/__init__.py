@@ -1,0 +1,1 @@
+"""Moving checkpoints out to other formats, and in from them."""
