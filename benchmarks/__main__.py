@@ -1,0 +1,54 @@
+"""Times distckpt, its peers and the hardware's limits, interleaved, and prints medians and ratios."""
+
+import argparse
+import os
+import platform
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+
+from benchmarks import growth, memory, speed
+from benchmarks.measuring import Setting
+
+SECTIONS = {
+    "sharded": speed.sharded,
+    "tmpfs": speed.tmpfs,
+    "ddp": speed.ddp,
+    "gathered": speed.gathered,
+    "single": speed.single,
+    "pause": speed.pause,
+    "s3": speed.s3,
+    "tiny": speed.tiny,
+    "reuse": memory.reuse,
+    "memory": memory.peaks,
+    "growth": growth.sizes,
+    "crowded": growth.crowded_root,
+    "ranks": growth.many_ranks,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="benchmarks/run.sh", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(SECTIONS)}")
+    parser.add_argument("--disk", type=Path, default="runs", help="a directory on the disk to measure")
+    parser.add_argument("--tmpfs", type=Path, default="/dev/shm")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"no section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
+    warnings.simplefilter("ignore")
+    arguments.disk.mkdir(parents=True, exist_ok=True)
+    print(
+        f"torch {torch.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores", flush=True
+    )
+    for name in arguments.sections or SECTIONS:
+        with (
+            tempfile.TemporaryDirectory(dir=arguments.disk.resolve()) as disk,
+            tempfile.TemporaryDirectory(dir=arguments.tmpfs) as tmpfs,
+        ):
+            SECTIONS[name](Setting(Path(disk), Path(tmpfs), arguments.rounds))
+
+
+main()

@@ -1,0 +1,143 @@
+"""How long saves and loads take."""
+
+import os
+import statistics
+import time
+
+import pytest
+
+from benchmarks import contenders as c
+from benchmarks.measuring import drop_from_cache, interleaved, on_ranks, ratio, report, target
+from benchmarks.workload import gpt2, tiny_gpt2
+from tests.support import servers
+
+OURS, DCP, PLAIN = c.Ours.name, c.Dcp.name, c.Plain.name
+
+
+def saves(field, rounds, **options):
+    return interleaved(field, rounds, lambda each: each.save(), c.Contender.clear, **options)
+
+
+def loads(field, rounds, cold=False):
+    prepare = (lambda each: drop_from_cache(each.root)) if cold else (lambda each: None)
+    return interleaved(field, rounds, lambda each: each.load(), prepare)
+
+
+def sharded(setting):
+    def measure(_):
+        state = gpt2("fsdp2")
+        field = [kind(state, setting.disk) for kind in (c.Ours, c.Plain, c.Dcp, c.TorchCheckpointing)]
+        saved = saves([*field, c.DcpThreads(state, setting.disk)], setting.rounds)
+        return saved, loads(field, setting.rounds), loads(field, setting.rounds, cold=True)
+
+    saved, cached, cold = on_ranks(2, measure)[0]
+    report("Sharded save to disk; FSDP2, 2 ranks", saved)
+    target("against a plain write", ratio(saved, OURS, PLAIN), at_most=1.15)
+    report("Its load, cached", cached)
+    target("faster than DCP", ratio(cached, DCP, OURS), at_least=3)
+    report("Its load, cold", cold)
+    target("against a plain read", ratio(cold, OURS, PLAIN), at_most=1.2)
+
+
+def tmpfs(setting):
+    def measure(_):
+        state, kinds = gpt2("fsdp2"), (c.Ours, c.Plain, c.Dcp, c.DcpThreads, c.TorchCheckpointing)
+        return saves([kind(state, setting.tmpfs) for kind in kinds], setting.rounds)
+
+    report("Sharded save to tmpfs; FSDP2, 2 ranks", times := on_ranks(2, measure)[0])
+    target("faster than DCP", ratio(times, DCP, OURS), at_least=2.5)
+
+
+def ddp(setting):
+    def measure(rank):
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+        os.environ.update(MASTER_ADDR="127.0.0.1")
+        state = gpt2("ddp")
+        field = [
+            c.Ours(state, setting.disk),
+            c.Ours(state, setting.disk, name="distckpt, sharded", format="sharded"),
+            c.TorchSave(state, setting.disk),
+            c.Dcp(state, setting.disk),
+            c.Accelerate(gpt2(None), setting.disk),
+        ]
+        return saves(field, setting.rounds), loads(field, setting.rounds)
+
+    saved, loaded = on_ranks(2, measure)[0]
+    report("Save to disk; DDP, 2 ranks", saved)
+    report("Its load, cached", loaded)
+
+
+def gathered(setting):
+    def measure(_):
+        state = gpt2("fsdp2")
+        field = [
+            c.Ours(state, setting.disk),
+            c.Ours(state, setting.disk, name="distckpt, full", format="full"),
+        ]
+        return saves(field, setting.rounds)
+
+    report("Full save of sharded state to disk; FSDP2, 2 ranks", on_ranks(2, measure)[0])
+
+
+def single(setting):
+    def measure(_):
+        state = gpt2(None)
+        field = [kind(state, setting.disk) for kind in (c.Ours, c.TorchSave, c.Dcp, c.TorchCheckpointing)]
+        field.append(c.Accelerate(gpt2(None), setting.disk))
+        return saves(field, setting.rounds), loads(field, setting.rounds)
+
+    saved, loaded = on_ranks(1, measure)[0]
+    report("Full save to disk; one process", saved)
+    target("against torch.save", ratio(saved, OURS, c.TorchSave.name), at_most=1)
+    report("Its load, cached", loaded)
+    target("against torch.load", ratio(loaded, OURS, c.TorchSave.name), at_most=1)
+
+
+def pause(setting):
+    def measure(_):
+        state = gpt2("fsdp2")
+        field = [c.Ours(state, setting.tmpfs, async_save=True)]
+        field += [kind(state, setting.tmpfs) for kind in (c.Copy, c.DcpAsync, c.DcpStager)]
+        return saves(field, setting.rounds, after=lambda each: each.finish())
+
+    report("Pause of an async save, after the first; FSDP2, 2 ranks", times := on_ranks(2, measure)[0])
+    target("against one copy", ratio(times, OURS, c.Copy.name), at_most=1.5)
+
+
+def s3(setting):
+    try:
+        endpoint = servers.seaweedfs_endpoint()
+    except pytest.skip.Exception as reason:
+        print(f"\nS3 is left out: {reason}")
+        return
+    options = {"endpoint_url": endpoint, "key": servers.KEY, "secret": servers.SECRET}
+
+    def measure(_):
+        state = gpt2("fsdp2")
+        field = [kind(state, f"s3://{servers.BUCKET}/benchmark", options) for kind in (c.Ours, c.DcpS3)]
+        rounds = min(setting.rounds, 3)  # the server frees space only lazily
+        return interleaved(field, rounds, lambda each: each.save(), lambda each: each.clear()), loads(
+            field, rounds
+        )
+
+    for title, times in zip(("Save to", "Load from"), on_ranks(2, measure)[0], strict=True):
+        report(f"{title} S3 (SeaweedFS on the same cores); FSDP2, 2 ranks", times)
+        target("against DCP", ratio(times, OURS, c.DcpS3.name), at_most=1)
+
+
+def tiny(setting):
+    def measure(_):
+        state = tiny_gpt2("fsdp2")
+        field = [kind(state, setting.tmpfs) for kind in (c.Ours, c.Dcp)]
+        idle = c.Ours(state, setting.tmpfs, name="idle", save_every="1h", save_on_signals=["SIGUSR1"]).manager
+        calls = []
+        for step in range(2000):
+            start = time.perf_counter()
+            idle.maybe_save(step)
+            calls.append(time.perf_counter() - start)
+        return saves(field, 10 * setting.rounds, collect=False), statistics.median(calls)
+
+    (times, call), (_, other_call) = on_ranks(2, measure)
+    report("Save of a tiny model to tmpfs; FSDP2, 2 ranks", times)
+    target("against DCP", ratio(times, OURS, DCP), at_most=1)
+    target("a maybe_save that does not save", 1000 * max(call, other_call), at_most=1, unit=" ms")
