@@ -20,7 +20,7 @@ from distckpt.format.snapshot import Field, ItemSnapshot, SavedItem
 from distckpt.state import ddp, torch_private
 from distckpt.state.adapter import Adapter, Context, Restore
 from distckpt.state.capture import Capture
-from distckpt.state.intake import MODULE, VALUE, Intake, entries, tensor_key
+from distckpt.state.intake import MODULE, VALUE, Intake, entries, malformed, tensor_key
 from distckpt.state.models import Models
 from distckpt.state.placing import Placer, home_notes
 from distckpt.state.shards import Unusable
@@ -70,6 +70,7 @@ class ModuleAdapter(Adapter):
         loaded: dict[str, Any] = OrderedDict()
         vars(loaded)["_metadata"] = getattr(live, "_metadata", None)
         sources: dict[Hashable, str] = {}
+        equal = _equal_tensors(saved)
         for key, value in live.items():
             if key not in fields:
                 intake.missing.append(key)
@@ -79,7 +80,7 @@ class ModuleAdapter(Adapter):
                 intake.misfit(key, "a value that is no tensor", "a tensor")
             else:
                 try:
-                    loaded[key] = self._place(intake, key, value, source, sources)
+                    loaded[key] = self._place(intake, key, value, source, sources, equal)
                 except Unusable as problem:
                     intake.mismatched[key] = str(problem)
         # The other names of a tied tensor lack nothing once one of its names is loaded.
@@ -92,7 +93,13 @@ class ModuleAdapter(Adapter):
         return intake.finish(partial(self._apply, loaded, saved.notes))
 
     def _place(
-        self, intake: Intake, key: str, live: torch.Tensor, source: str, sources: dict[Hashable, str]
+        self,
+        intake: Intake,
+        key: str,
+        live: torch.Tensor,
+        source: str,
+        sources: dict[Hashable, str],
+        equal: dict[str, Any],
     ) -> torch.Tensor:
         """Have the saved tensor `source` read, and return what the module is then to load for `key`."""
         shape = intake.spec(source).shape
@@ -108,7 +115,7 @@ class ModuleAdapter(Adapter):
         if identity not in sources:
             sources[identity] = source
             intake.bind(source, shards)
-        elif sources[identity] != source:
+        elif equal.get(sources[identity], sources[identity]) != equal.get(source, source):
             raise Unusable(f"saved apart from {sources[identity]!r}, but this model ties the two")
         return live
 
@@ -130,6 +137,14 @@ class ModuleAdapter(Adapter):
         for prefix, module in survey.modules.items():
             if prefix + _EXTRA_STATE in loaded:
                 module.set_extra_state(loaded[prefix + _EXTRA_STATE])
+
+
+def _equal_tensors(saved: SavedItem) -> dict[str, Any]:
+    """An import notes, for each tensor, the first with the same content: its source may have undone a tie."""
+    try:
+        return dict(json.loads(saved.notes.get("equal", "{}")))
+    except (RecursionError, TypeError, ValueError) as error:
+        raise malformed("its note of equal tensors is no mapping") from error
 
 
 def _is_extra(key: str, value: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -113,6 +114,10 @@ class OptimizerAdapter(Adapter):
             return self._as_a_whole.prepare(saved)
         if saved.kind != OPTIMIZER:
             return intake.wrong_kind("an optimizer")
+        slots = self._slots()
+        _name_by_position(intake, slots)
+        if intake.mismatched:
+            return intake.finish(lambda: None)
         source = SavedOptimizer(intake)
         targets = StateTargets(intake, source)
         options = {}
@@ -128,7 +133,7 @@ class OptimizerAdapter(Adapter):
                 return intake.finish(lambda: None)
         claimed = {CLASS, CONVERTED, EXTRA, *(f"{GROUP}{index}" for index in options)}
         states = []
-        for slot in self._slots():
+        for slot in slots:
             claimed.update(STATE + part.name for part in slot.parts)
             if slot.loose:
                 claimed.add(key := LOOSE + slot.parts[0].name)
@@ -243,6 +248,25 @@ def _locate(locator: Locator, parameter: torch.Tensor, part: Part, tensor: torch
         elif tensor.shape == (part.elements,):
             return member_shards(part.member, run_of(part.member, tensor), part.group)
     return locator.locate(tensor, Sharing.COMPARED)
+
+
+def _name_by_position(intake: Intake, slots: list[Slot]) -> None:
+    """An optimizer imported from torch.save has #0, #1, ... for names. Pair them in order, as torch would."""
+    fields = intake.saved.fields
+    keys = {key for key in fields if key.startswith(STATE)}
+    numbered = [f"{STATE}#{number}" for number in range(len(keys))]
+    if not keys or keys != set(numbered):
+        return
+    saved = f"{len(keys)} parameters known only by position"
+    if any(part.member and part.member.original is None for slot in slots for part in slot.parts):
+        intake.misfit("param_groups", saved, "FSDP's flat parameters; pass it use_orig_params=True")
+    elif len(keys) != len(slots):
+        intake.misfit("param_groups", saved, len(slots))
+    else:
+        names = {key: STATE + slot.parts[0].name for key, slot in zip(numbered, slots, strict=True)}
+        intake.saved = replace(
+            intake.saved, fields={names.get(key, key): tree for key, tree in fields.items()}
+        )
 
 
 def _lacks_options(saved: Mapping[str, Any], optimizer: Optimizer, kind: object) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -39,6 +41,16 @@ class RngAdapter(Adapter):
             raise malformed("it lacks torch's random state")
         rank = self.context.rank
         return intake.finish(partial(_set, state) if rank < saved.world_size else partial(_seed, state, rank))
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """Whatever is drawn inside, the generators are afterwards as they were before."""
+    state = _get()
+    try:
+        yield
+    finally:
+        _set(state)
 
 
 def _get() -> dict[str, Any]:

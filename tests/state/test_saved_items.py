@@ -53,10 +53,7 @@ def test_state_dicts_with_no_live_object_load_into_live_ones():
         fill(targets, snapshot)
         snapshots[name] = make(name, state_dict)
     for name, snapshot in snapshots.items():
-        restore = adapt(fresh, ALONE)[name].prepare(as_saved(snapshot))
-        assert not (restore.missing or restore.unclaimed or restore.mismatched)
-        fill(restore.targets, snapshot)
-        restore.apply()
+        assert not restored(fresh, name, snapshot)
         assert_same(whole(fresh)[name], whole(state)[name])
     other = build(optimizer=lambda model: torch.optim.RMSprop(model.parameters()))
     assert adapt(other, ALONE)["optimizer"].prepare(as_saved(snapshots["optimizer"])).mismatched
@@ -115,3 +112,36 @@ def test_a_malformed_item_gives_only_checkpoint_errors(name):
             assert targets.keys() <= saved.tensors.keys()
 
     check()
+
+
+def restored(state, name, snapshot):
+    restore = adapt(state, ALONE)[name].prepare(as_saved(snapshot))
+    fill(restore.targets, snapshot)
+    restore.apply()
+    assert restore.mismatched or not (restore.missing or restore.unclaimed)
+    return restore.mismatched
+
+
+def test_a_numbered_optimizer_is_paired_by_position():
+    state, fresh = build(), build(seed=7)
+    train(state)
+    packed = state["optimizer"].state_dict()
+    (group,) = packed["param_groups"]
+    named = {
+        "state": {f"#{number}": own for number, own in packed["state"].items()},
+        "param_groups": [group | {"params": [f"#{number}" for number in group["params"]]}],
+    }
+    snapshot = optimizer_snapshot("optimizer", named)
+    assert not restored(fresh, "optimizer", snapshot)
+    assert_same(whole(fresh)["optimizer"], whole(state)["optimizer"])
+    fewer = build(optimizer=lambda model: torch.optim.AdamW(model.blocks.parameters()))
+    assert "by position" in restored(fewer, "optimizer", snapshot)["param_groups"]
+
+
+def test_copies_that_an_import_found_equal_fit_a_tied_model():
+    state, fresh = build(), build(seed=7)
+    snapshot = module_snapshot("model", whole(state)["model"])
+    assert list(restored(build(), "model", snapshot)) == ["head.weight"]
+    snapshot.notes["equal"] = '{"head.weight": "embedding.weight"}'
+    assert not restored(fresh, "model", snapshot)
+    assert_same(whole(fresh)["model"], whole(state)["model"])
