@@ -7,11 +7,12 @@ device: auto        # auto takes GPUs if there is one for each rank; or cpu
 
 # Checkpoints
 format: auto        # auto, full or sharded
-save_every: 50      # steps
+save_every: 50      # steps, or a duration such as 15m
 keep_last: 2        # with none of the three keep_ settings, nothing is deleted
 keep_best: 1        # by validation loss
 keep_every: null    # multiples of this step are saved and stay for good
 async_save: false
+mirror: null        # a second root that checkpoints are copied to
 
 # Training
 steps: 200

@@ -57,6 +57,8 @@ def main() -> None:
         settings = read_settings(config, overrides)
     except SettingsError as error:
         parser.error(str(error))
+    if not isinstance(settings.save_every, int) or settings.mirror:
+        parser.error("the demo needs save_every as a number of steps, and no mirror")
     kill_at = settings.steps * 3 // 5
     if kill_at <= settings.save_every or kill_at + settings.log_every >= settings.steps:
         parser.error(f"the job is killed at step {kill_at}: raise steps, or lower save_every and log_every")

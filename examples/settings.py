@@ -21,11 +21,12 @@ class Settings(msgspec.Struct, frozen=True):
     device: Literal["auto", "cpu"] = "auto"
 
     format: Literal["auto", "full", "sharded"] = "auto"
-    save_every: Count = 50
+    save_every: Count | str = 50
     keep_last: Count | None = None
     keep_best: Count | None = None
     keep_every: Count | None = None
     async_save: bool = False
+    mirror: str | None = None
 
     steps: Count = 200
     warmup_steps: Count = 20
@@ -91,8 +92,7 @@ def _entries(path: str) -> Iterator[tuple[str, str, str]]:
         where = f"{path}, line {key.start_mark.line + 1}"
         if not (isinstance(key, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode)):
             raise SettingsError(f"{where}: expected 'name: value', with no list or section")
-        unset = value.tag.endswith(":null")
-        yield where, key.value, "" if unset else value.value
+        yield where, key.value, value.value
 
 
 def _convert(where: str, name: str, text: str) -> Any:
@@ -101,16 +101,18 @@ def _convert(where: str, name: str, text: str) -> Any:
         hint = f"Did you mean {close[0]}?" if close else f"The settings are {', '.join(_TYPES)}."
         raise SettingsError(f"{where}: there is no setting {name!r}. {hint}")
     try:
-        return msgspec.convert(text if name == "root" else _scalar(text), _TYPES[name], strict=False)
+        return msgspec.convert(_scalar(name, text), _TYPES[name], strict=False)
     except msgspec.ValidationError as error:
         choices = getattr(msgspec.inspect.type_info(_TYPES[name]), "values", None)
         reason = f"Choose from {', '.join(choices)}" if choices else str(error).replace(", got `str`", "")
         raise SettingsError(f"{where}: {name} cannot be {text!r}. {reason}.") from error
 
 
-def _scalar(text: str) -> str | float:
+def _scalar(name: str, text: str) -> str | float | None:
+    word = _WORDS.get(text.strip().lower(), text.strip().lower())
+    if name in ("root", "mirror"):
+        return None if word == "null" else text
     with suppress(ValueError):
         number = float(text)
         return int(number) if number.is_integer() else number
-    word = text.strip().lower()
-    return _WORDS.get(word, word)
+    return text if name == "save_every" else word  # the manager reads durations

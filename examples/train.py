@@ -47,18 +47,8 @@ def train(settings: Settings, device: torch.device) -> str:
     def metrics() -> dict[str, float]:
         return {"val_loss": evaluate(model, validation_loader, device)}
 
-    with CheckpointManager(
-        settings.root,
-        {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader},
-        format=settings.format,
-        keep_last=settings.keep_last,
-        keep_best=settings.keep_best,
-        keep_every=settings.keep_every,
-        metric="val_loss",
-        save_every=settings.save_every,
-        save_on_signals=["SIGTERM"],
-        async_save=settings.async_save,
-    ) as manager:
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
+    with open_manager(settings, state) as manager:
         done = manager.resume()
         log.info("starting after step %d", done)
         for step, (tokens, targets) in zip(
@@ -76,6 +66,25 @@ def train(settings: Settings, device: torch.device) -> str:
             else:
                 manager.save(step, metrics())
     return fingerprint(model)
+
+
+def open_manager(settings: Settings, state: dict[str, object]) -> CheckpointManager:
+    try:
+        return CheckpointManager(
+            settings.root,
+            state,
+            format=settings.format,
+            keep_last=settings.keep_last,
+            keep_best=settings.keep_best,
+            keep_every=settings.keep_every,
+            metric="val_loss",
+            save_every=settings.save_every,
+            save_on_signals=["SIGTERM"],
+            async_save=settings.async_save,
+            mirror=settings.mirror,
+        )
+    except ValueError as error:
+        raise SettingsError(error) from error
 
 
 def parallelize(model: LanguageModel, strategy: str, device: torch.device) -> nn.Module:

@@ -18,7 +18,7 @@ pytest.importorskip("yaml")
 
 REPOSITORY = Path(__file__).parents[1]
 CONFIGS, SCRIPTS = REPOSITORY / "configs", REPOSITORY / "launch_scripts"
-TINY = ["width=8", "heads=2", "layers=1", "context=16", "batch_size=64", "device=cpu"]
+TINY = ["width=8", "heads=2", "layers=1", "context=16", "batch_size=128", "device=cpu"]
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(REPOSITORY / "examples")
@@ -34,16 +34,16 @@ def job(rank, strategy, root, *overrides, last_batch=None):
             os._exit(9)
 
         trainer.forever = die_midway
-    arguments = [*TINY, "steps=6", "save_every=2", f"root={root}", *overrides]
+    arguments = [*TINY, "steps=4", "save_every=2", f"root={root}", *overrides]
     return trainer.train(settings.read_settings(CONFIGS / f"{strategy}.yaml", arguments), torch.device("cpu"))
 
 
 @pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp1", "fsdp2"])
 def test_the_trainer_resumes_bit_for_bit(strategy, tmp_path):
     ranks, options = (1, {"process_group": False}) if strategy == "single" else (2, {})
-    expected = run_ranks(ranks, job, strategy, tmp_path / "whole", "save_every=6", **options)
+    expected = run_ranks(ranks, job, strategy, tmp_path / "whole", "save_every=4", **options)
     died = try_ranks(ranks, lambda rank: job(rank, strategy, tmp_path / "cut", last_batch=3), **options)
-    assert died[0].exitcode == 9 or died[1].exitcode == 9
+    assert 9 in [outcome.exitcode for outcome in died]
     assert [checkpoint.step for checkpoint in distckpt.list_checkpoints(tmp_path / "cut")] == [2]
     assert run_ranks(ranks, job, strategy, tmp_path / "cut", "seed=7", **options) == expected
 
@@ -78,6 +78,13 @@ def test_settings_are_read_as_people_type_them(encoding, tmp_path):
         keep_every=5,
     )
     assert read(tmp_path, "root: a", "root=My Runs/lr=0.1 #2").root == "My Runs/lr=0.1 #2"
+    timed = read(tmp_path, "root: a\nmirror: gs://Bucket/1\nsave_every: 15 min")
+    assert (timed.mirror, timed.save_every) == ("gs://Bucket/1", "15 min")
+
+
+def test_a_setting_that_the_manager_refuses_is_reported_like_the_others(tmp_path):
+    with pytest.raises(settings.SettingsError, match="save_every"):
+        trainer.open_manager(read(tmp_path, "save_every: often", f"root={tmp_path}"), {"values": {}})
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,10 @@ class Decoder:
     def _scalar(self, body: Tree) -> Any:
         name, tree = _exactly(list, body)
         kind = NUMPY_SCALARS[name]
-        return kind(_exactly(_SCALAR_KINDS[np.dtype(kind).kind], self.decode(tree)))
+        value = _exactly(_SCALAR_KINDS[np.dtype(kind).kind], self.decode(tree))
+        if type(value) is int and not np.iinfo(kind).min <= value <= np.iinfo(kind).max:
+            raise ValueError(f"a number that {name} cannot hold")  # NumPy 1 would wrap it around
+        return kind(value)
 
     def _raw_scalar(self, body: Tree) -> Any:
         description, data = _exactly(list, body)

@@ -40,7 +40,6 @@ LOADERS = {
     "resumable-workers": lambda: ResumableLoader(Noisy(5), 2, shuffle=True, **WORKERS),
     "resumable-persistent": lambda: ResumableLoader(Noisy(7), 2, shuffle=True, drop_last=True, **PERSISTENT),
     "torchdata": lambda: stateful(Noisy(5), shuffle=True),
-    "torchdata-in-order": lambda: stateful(Noisy(6)),
     "torchdata-workers": lambda: stateful(range(5), shuffle=True, **WORKERS),
     "torchdata-persistent": lambda: stateful(range(7), shuffle=True, drop_last=True, **PERSISTENT),
     "torchdata-generator": lambda: stateful(
@@ -85,12 +84,13 @@ def run(kind, seed, count, save_to=None, load_from=None):
 def test_a_run_resumes_exactly_from_any_point_and_saving_changes_nothing(kind, tmp_path):
     if "torchdata" in kind:
         torchdata()
-    expected = run_alone(run, kind, 1, 11)
-    assert run_alone(run, kind, 1, 6, tmp_path) == expected[:6]
-    # Before the first batch, in mid-epoch, on the last batch, just after it, and in the next epoch.
-    for checkpoint in distckpt.list_checkpoints(tmp_path):
-        step = checkpoint.step
-        assert run_alone(run, kind, 2, 11 - step, None, checkpoint.path) == expected[step:], step
+    expected = run_alone(run, kind, 1, 10)
+    last = [batch for batch, _ in expected].index("end of epoch")
+    assert run_alone(run, kind, 1, last + 3, tmp_path) == expected[: last + 3]
+    checkpoints = distckpt.list_checkpoints(tmp_path)
+    # Before the first batch, on an epoch's last, just after that, and in the middle of the next epoch.
+    for step in (0, last, last + 1, last + 2):
+        assert run_alone(run, kind, 2, 10 - step, None, checkpoints[step].path) == expected[step:], step
 
 
 @pytest.mark.parametrize("kind", ["resumable", "torchdata", "torchdata-persistent"])

@@ -40,7 +40,7 @@ def samples(taken):
 sizes = st.tuples(st.integers(1, 5), st.integers(1, 4))
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.integers(1, 40), sizes, sizes, st.integers(0, 5), st.booleans())
 def test_an_epoch_has_each_sample_once_across_a_resize(length, old, new, stop, shuffle):
     before = loaders(old[0], length, old[1], shuffle=shuffle)

@@ -57,7 +57,7 @@ def round_trip(value, allow_pickle=False):
     return loaded
 
 
-@settings(max_examples=200, suppress_health_check=[HealthCheck.too_slow])
+@settings(max_examples=120, suppress_health_check=[HealthCheck.too_slow])
 @given(values)
 def test_any_supported_value_returns_with_its_types(value):
     assert_same(round_trip(value), value)

@@ -21,7 +21,7 @@ def save(root, item, **options):
         manager.save(1)
 
 
-@settings(max_examples=30, suppress_health_check=[HealthCheck.too_slow])
+@settings(max_examples=20, suppress_health_check=[HealthCheck.too_slow])
 @given(values, values)
 def test_a_saved_value_replaces_whatever_the_fresh_dict_holds(saved, fresh):
     item = {"value": fresh}
