@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -19,12 +20,14 @@ import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
+from torch._C._distributed_c10d import Store, TCPStore
 
 from distckpt.errors import CheckpointError, RankTimeoutError
 from distckpt.runtime import xla_native as native
 from distckpt.runtime.group import Group
 
 _LOOPBACK = "127.0.0.1"
+_LINGER_SECONDS = 10
 _MESSAGE_BYTES = 512  # always the same, so that the exchange is compiled once
 _MOST_DRAWS = 20_000  # far more random operations than one step has
 
@@ -59,7 +62,10 @@ def find_group(timeout: float) -> Group | None:
         return Group(flush=flush) if os.environ.get("WORLD_SIZE", "").strip() in ("", "1") else None
     rank, size = found
     one_host = not xr.is_spmd() and xr.local_device_count() >= size
-    return Group(rank, size, _open_store(rank, one_host, timeout), flush)
+    group = Group(rank, size, _open_store(rank, one_host, timeout), flush)
+    if rank == 0:
+        weakref.finalize(group, _linger, group.store).atexit = False
+    return group
 
 
 def flush() -> None:
@@ -103,7 +109,7 @@ def _draw() -> None:
     torch.empty((), device=torch_xla.device()).uniform_()  # only traced: nothing keeps the result
 
 
-def _open_store(rank: int, one_host: bool, timeout: float) -> dist.Store:
+def _open_store(rank: int, one_host: bool, timeout: float) -> Store:
     server, message = None, ""
     if rank == 0:
         try:
@@ -117,7 +123,7 @@ def _open_store(rank: int, one_host: bool, timeout: float) -> dist.Store:
     if server is not None:
         return server
     try:
-        return dist.TCPStore(rest, int(port), timeout=timedelta(seconds=timeout))
+        return TCPStore(rest, int(port), timeout=timedelta(seconds=timeout))
     except RuntimeError as error:
         raise RankTimeoutError(
             f"rank {rank} could not reach rank 0 at {rest}:{port}: {error}. "
@@ -125,10 +131,10 @@ def _open_store(rank: int, one_host: bool, timeout: float) -> dist.Store:
         ) from error
 
 
-def _serve(one_host: bool, timeout: float) -> dist.TCPStore:
+def _serve(one_host: bool, timeout: float) -> TCPStore:
     # Left to itself, TCPStore listens on every interface.
     listener = socket.create_server((_LOOPBACK if one_host else "", 0), backlog=socket.SOMAXCONN)
-    return dist.TCPStore(
+    return TCPStore(
         _LOOPBACK,
         listener.getsockname()[1],
         is_master=True,
@@ -136,6 +142,13 @@ def _serve(one_host: bool, timeout: float) -> dist.TCPStore:
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
+
+
+def _linger(server: Store | None) -> None:
+    """Keep the server a little longer than its group, for ranks that are still taking their leave."""
+    keeper = threading.Timer(_LINGER_SECONDS, lambda: server)
+    keeper.daemon = True
+    keeper.start()
 
 
 def _own_address() -> str:

@@ -38,7 +38,7 @@ def claim(name: str, obj: Any, context: Context) -> Adapter | None:
         _refuse_other_engines(obj.state)
         return AcceleratorAdapter(name, obj, context)
     if isinstance(obj, DataLoaderAdapter) or _is_xla_loader(obj):
-        return LoaderAdapter(name, Position.of(obj), context)
+        return LoaderAdapter(name, Position(obj), context)
     return None
 
 
@@ -48,7 +48,7 @@ def guard(obj: Any, adapter: Adapter) -> Adapter:
 
 
 class AcceleratorAdapter(StatefulAdapter):
-    """What only the Accelerator holds. Its models, optimizers, schedulers and loaders are items of their own."""
+    """What only the Accelerator holds. Whatever it has prepared is an item of its own."""
 
     def get(self) -> Any:
         scaler = self.obj.scaler
@@ -129,6 +129,6 @@ def _is_xla_loader(obj: Any) -> bool:
 def _refuse_other_engines(state: Any) -> None:
     if (engine := state.distributed_type.name) in _OTHER_ENGINES:
         raise UnsupportedValueError(
-            f"accelerate is running {engine}, which keeps parameters and optimizer state where distckpt cannot "
-            "see them. Use accelerator.save_state, or train with DDP or FSDP."
+            f"accelerate is running {engine}, which keeps parameters and optimizer state where distckpt "
+            "cannot see them. Use accelerator.save_state, or train with DDP or FSDP."
         )

@@ -12,6 +12,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cache
 from itertools import chain, islice
 from typing import Any
@@ -29,41 +30,44 @@ logger = logging.getLogger("distckpt")
 _END = object()
 
 
+@dataclass
+class _Record:
+    """Kept on the loader. It must not refer back to it: in a cycle, the loader's workers would linger."""
+
+    epoch: dict[str, Any] | None = None
+    """The epoch under way: how it began, and how far it has come."""
+    loads: int = 0
+    restored: bool = False
+    seen: bool = False
+
+
 class Position:
-    """Lives on the loader, and has the `state_dict` that the loader lacks."""
+    """The `state_dict` that the loader lacks. From the first one on, the loader counts its batches."""
 
     def __init__(self, loader: Any) -> None:
-        self._shard = getattr(loader, "dataloader", loader)  # XLA's wrapper holds the real one
-        self._epoch: dict[str, Any] | None = None
-        """The epoch under way: how it began, and how far it has come."""
-        self._loads = 0
-        self._restored = False
-        self._seen = False
-
-    @classmethod
-    def of(cls, loader: Any) -> Position:
-        if "_distckpt_position" not in vars(loader):
-            loader._distckpt_position = cls(loader)
+        if "_distckpt_record" not in vars(loader):
+            loader._distckpt_record = _Record()
+            kind: Any = type(loader)
             # The loader overrides `__class__` to pass for a DataLoader.
-            vars(object)["__class__"].__set__(loader, _counting(type(loader)))
-        position: Position = loader._distckpt_position
-        return position
+            vars(object)["__class__"].__set__(loader, _counting(kind))
+        self._record: _Record = loader._distckpt_record
+        self._shard = getattr(loader, "dataloader", loader)  # XLA's wrapper holds the real one
 
     def state_dict(self) -> dict[str, Any]:
-        if not self._seen and any(
+        if not self._record.seen and any(
             each is self._shard for each in self._shard.gradient_state.dataloader_references
         ):
             logger.warning(
                 "a prepared data loader was iterated before the CheckpointManager was created, and is saved "
                 "as at the start of an epoch. Create the manager before calling iter() on the loader."
             )
-        return {"layout": self.layout(), **(self._epoch or self._beginning(None))}
+        return {"layout": self.layout(), **(self._record.epoch or self._beginning(None))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._epoch = {key: value for key, value in state.items() if key != "layout"}
+        self._record.epoch = {key: value for key, value in state.items() if key != "layout"}
         self._shard.iteration = state["epoch"]
-        self._loads += 1
-        self._restored = self._seen = True
+        self._record.loads += 1
+        self._record.restored = self._record.seen = True
 
     def layout(self) -> dict[str, Any]:
         """What has to be the same for a position to mean the same."""
@@ -75,28 +79,28 @@ class Position:
 
     def iterate(self, loader: Any, plain: Any) -> Iterator[Any]:
         """`plain(loader)` with every batch counted. An iteration that is under way follows a load."""
-        self._seen = True
+        self._record.seen = True
         loads = -1
         while True:
-            if loads != self._loads:
-                loads = self._loads
+            if loads != self._record.loads:
+                loads = self._record.loads
                 batches, epoch = self._begin(loader, plain)
             before = _host_rng()
             if (batch := next(batches, _END)) is _END:
-                self._epoch = None
+                self._record.epoch = None
                 return
             # The loader reads one batch ahead, so the next one is made from `before`, not from what is saved.
             epoch.update(batches=epoch["batches"] + 1, rng_before_last=before)
-            self._epoch = epoch
+            self._record.epoch = epoch
             yield batch
 
     def _begin(self, loader: Any, plain: Any) -> tuple[Iterator[Any], dict[str, Any]]:
-        saved, self._restored = self._epoch if self._restored else None, False
+        saved, self._record.restored = self._record.epoch if self._record.restored else None, False
         if saved is not None:
             self._rewind(saved)
         if saved is None or not saved["batches"]:
-            self._epoch = self._beginning(_host_rng())
-            return plain(loader), self._epoch
+            self._record.epoch = self._beginning(_host_rng())
+            return plain(loader), self._record.epoch
         count = saved["batches"]
         with borrowed_rng(), _xla_seed_kept(), self._without_reading(count - 1):
             _set_host_rng(saved["rng_at_start"])
@@ -106,7 +110,7 @@ class Position:
                 _set_host_rng(saved["rng_before_last"])
             if next(batches, _END) is _END:
                 raise StateMismatchError(
-                    f"the data loader was saved after {count} batches of its epoch, but now has only {passed}. "
+                    f"the data loader was saved after {count} batches of its epoch, but has only {passed}. "
                     "Restore the data, or leave the loader out with load(only=[...])."
                 )
         return batches, saved
@@ -184,7 +188,7 @@ class Position:
 @cache
 def _counting(kind: Any) -> type:
     def __iter__(self: Any) -> Iterator[Any]:
-        return Position.of(self).iterate(self, kind.__iter__)
+        return Position(self).iterate(self, kind.__iter__)
 
     return type(kind.__name__, (kind,), {"__iter__": __iter__, "__module__": __name__})
 

@@ -15,6 +15,7 @@ import torch
 from distckpt.format.index import Sharing
 from distckpt.format.snapshot import ItemSnapshot, Piece, SavedItem, Shards
 from distckpt.runtime import xla_native as native
+from distckpt.state import xla_tiling
 from distckpt.state import xla_transfer as transfer
 from distckpt.state.adapter import Adapter, Context, Restore
 
@@ -28,16 +29,20 @@ class OnHost(Adapter):
 
     def capture(self) -> ItemSnapshot:
         snapshot = self._inner.capture()
+        live = _on_xla({key: shards.pieces for key, shards in snapshot.tensors.items()})
         to_host(snapshot.tensors)
+        snapshot.notes.update(xla_tiling.note_on({key: tensor for (key, _), tensor in live.items()}))
         return snapshot
 
     def prepare(self, saved: SavedItem) -> Restore:
         restore = self._inner.prepare(saved)
-        boxes, upload = transfer.stage(_on_xla(restore.targets))
+        live = _on_xla(restore.targets)
+        boxes, upload = transfer.stage(live)
         targets = {key: _substitute(key, pieces, boxes) for key, pieces in restore.targets.items()}
 
         def apply() -> None:
             upload()
+            xla_tiling.restore(saved.notes, [(key, tensor) for (key, _), tensor in live.items()])
             restore.apply()
 
         return replace(restore, targets=targets, apply=apply)

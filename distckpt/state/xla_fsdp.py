@@ -28,7 +28,7 @@ from distckpt.state.optimizers import OptimizerAdapter
 from distckpt.state.survey import Survey
 from distckpt.state.torch_private import FlatMember, FlatUnit
 
-OnHost = dict[torch.Tensor, torch.Tensor]
+Hosts = dict[torch.Tensor, torch.Tensor]
 """A flat host tensor for each shard."""
 
 
@@ -43,7 +43,7 @@ def claim(name: str, obj: Any, context: Context, modules: dict[str, nn.Module]) 
 
 
 class _ShardSurvey(Survey):
-    def __init__(self, module: nn.Module, on_host: OnHost) -> None:
+    def __init__(self, module: nn.Module, on_host: Hosts) -> None:
         self._on_host = on_host
         super().__init__(module)
 
@@ -59,7 +59,7 @@ class _ShardSurvey(Survey):
 
 class _ShardedModule(ModuleAdapter):
     @cached_property
-    def on_host(self) -> OnHost:
+    def on_host(self) -> Hosts:
         # Also for a load, which leaves the padding and any parameter that the checkpoint lacks as they are.
         copies = transfer.download_whole({shard: shard for shard in _shards(self.module)})
         return {shard: _as_parameter(host, shard) for shard, host in copies.items()}
@@ -107,8 +107,9 @@ class _ShardedOptimizer(OptimizerAdapter):
 
         return replace(restore, apply=apply)
 
-    def _twin(self) -> tuple[OptimizerAdapter, OnHost]:
-        models, on_host = Models(), {}
+    def _twin(self) -> tuple[OptimizerAdapter, Hosts]:
+        models = Models()
+        on_host: Hosts = {}
         for name, module in self._modules.items():
             # Only their sizes are used, so their memory is never touched.
             blanks = {shard: _as_parameter(torch.empty(shard.numel()), shard) for shard in _shards(module)}
@@ -135,7 +136,7 @@ class _ShardedOptimizer(OptimizerAdapter):
             twin.state[on_host.get(shard, shard)] = state | flat
         return OptimizerAdapter(self.name, twin, self.context, models), on_host
 
-    def _take_over(self, twin: Optimizer, on_host: OnHost) -> None:
+    def _take_over(self, twin: Optimizer, on_host: Hosts) -> None:
         live, pairs = self.optimizer, []
         for group, loaded in zip(live.param_groups, twin.param_groups, strict=True):
             group.update({**loaded, "params": group["params"]})

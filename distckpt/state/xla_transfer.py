@@ -1,4 +1,4 @@
-"""Batched copies between XLA devices and the host. torch_xla's DCP planners find the shards of SPMD tensors."""
+"""Batched copies between XLA devices and the host. torch_xla's DCP planners find the SPMD shards."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ from typing import TypeVar
 
 import torch
 import torch_xla.core.xla_model as xm
-from torch.distributed.checkpoint import ChunkStorageMetadata, Metadata, TensorStorageMetadata
-from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 from torch_xla.distributed import spmd
 from torch_xla.experimental.distributed_checkpoint import SPMDLoadPlanner, SPMDSavePlanner
 

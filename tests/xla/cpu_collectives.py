@@ -38,6 +38,8 @@ class OneCompileAtATime:
 def enable():
     """Call it before the launch. Results of collectives may be read only after a `sync`."""
     os.environ["XLA_THREAD_POOL_SIZE"] = "16"  # a replica inside a collective occupies a thread
+    # Otherwise freeing a running graph's inputs blocks a thread that another replica needs to join it.
+    os.environ["PJRT_CPU_ASYNC_CLIENT"] = "0"
     torch_xla._XLAC._xla_step_marker = OneCompileAtATime(torch_xla._XLAC._xla_step_marker)
     all_gather = xm.all_gather
 
