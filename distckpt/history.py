@@ -17,7 +17,7 @@ from distckpt.checkpoint import describe_size
 from distckpt.directory import ONE_JOB, Draft
 from distckpt.errors import StepConflictError, StorageError
 from distckpt.format.manifest import FileEntry, Format, Manifest, storable_metrics
-from distckpt.mirror import Mirror
+from distckpt.mirror import Mirror, warn_of_outage
 from distckpt.policy.retention import Retention
 from distckpt.probe import PROBE_PREFIX
 from distckpt.storage import Storage, StorageFullError
@@ -41,8 +41,9 @@ class History:
         """Our commits since the last load."""
         self.previous: Entry | None = None
         """The checkpoint in the root that the state last equalled."""
+        self._pruning_unfinished = False
         self.catalog.survey()
-        self._accept(self.look_at_mirror())
+        self._accept()
 
     def local(self) -> Timeline:
         """The root's own checkpoints, under the lineage of both places."""
@@ -70,33 +71,30 @@ class History:
     def look_at_mirror(self) -> StorageError | None:
         try:
             if self.mirror:
-                self.mirror.survey(self.mirror.catalog)
+                self.mirror.survey()
         except StorageError as error:
-            logger.warning("the mirror cannot be reached, and will be caught up with later: %s", error)
+            warn_of_outage(error)
             return error
         return None
 
-    def _accept(self, outage: StorageError | None) -> None:
+    def _accept(self) -> None:
         """Take all that is there now as the run's past."""
-        self._mirror_unseen = outage is not None
         timeline = self.timeline()
         self._known |= {each.save_id for each in timeline.entries}
         self._floor = timeline.newest_sequence
 
     def recheck(self, entry: Entry, damage: str | None = None) -> Entry:
         """Look at a directory of the root or the mirror afresh, noting damage that a load has found."""
-        mirror = self.mirror if entry.storage is not self.catalog.storage else None
-        catalog = mirror.catalog if mirror else self.catalog
+        if self.mirror and entry.storage is not self.catalog.storage:
+            return self.mirror.recheck(entry, damage)
         if damage is not None:
-            catalog.mark_damaged(entry, damage)
-        catalog.recheck([entry.name])
-        if mirror:
-            mirror.show(catalog)
-        return catalog.entries[entry.name]
+            self.catalog.mark_damaged(entry, damage)
+        self.catalog.recheck([entry.name])
+        return self.catalog.entries[entry.name]
 
     def note_load(self, entry: Entry | None, outage: StorageError | None) -> None:
         """The state now equals `entry`; None if the run has no checkpoint yet."""
-        self._accept(outage)
+        self._accept()
         if entry is not None:
             self._has_loaded, self._loaded, self._saved = True, entry, set()
             self.previous = entry if entry.storage is self.catalog.storage else None
@@ -104,16 +102,15 @@ class History:
 
     def update_mirror(self) -> None:
         if self.mirror:
-            self.mirror.follow(self.local(), set(self._known), self._floor)
+            self.mirror.follow(self.local(), self._known, self._floor)
 
     def finish_mirroring(self, progress: Callable[[], None]) -> None:
         """Wait for the mirror, then prune what had to stay while it was being copied."""
         if self.mirror and (self._has_loaded or self._saved):
             self.update_mirror()
             self.mirror.flush(progress)
-            if self._saved:
+            if self._pruning_unfinished:
                 self.prune(None)
-                self.mirror.flush(progress)
 
     def check_step(self, step: int) -> None:
         timeline = self.timeline()
@@ -145,8 +142,9 @@ class History:
                     f"could not write to {storage.url()}: no space left on device, "
                     f"only {describe_size(free)} free."
                 )
-        # An unreachable mirror may hold later commits, and only the clock can get ahead of those.
-        sequence = max(newest + 1, time.time_ns() // 1000 if self._mirror_unseen else 0)
+        # Later commits may be out of sight: in a mirror that is down, or on the disk of a machine that the
+        # run has left and may return to. Only the clock can get ahead of those.
+        sequence = max(newest + 1, time.time_ns() // 1000 if self.mirror and not self._saved else 0)
         return Draft(storage, self.catalog.free_name(step), save_id, sequence, self._timeout)
 
     def commit(
@@ -181,7 +179,7 @@ class History:
         entry = draft.publish(manifest)
         self.catalog.put(entry)
         self._saved.add(draft.save_id)
-        self._loaded, self.previous, self._mirror_unseen = None, entry, False
+        self._loaded, self.previous = None, entry
         return entry
 
     def abort(self, draft: Draft) -> None:
@@ -201,6 +199,7 @@ class History:
                 self._refresh_alone()
             self.update_mirror()
             removed = pruning.remove(catalog, doomed, *([self.mirror.claim] if self.mirror else []))
+            self._pruning_unfinished = len(removed) < len(doomed)
             pruning.clear_markers(catalog, self.local().live)
             with suppress(StorageError):
                 catalog.storage.remove([name for name in catalog.files if name.startswith(PROBE_PREFIX)])

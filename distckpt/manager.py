@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-import signal
-import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal, cast
@@ -15,38 +11,27 @@ import msgspec
 import torch.distributed as dist
 
 from distckpt import loading, options
+from distckpt.background import Background
 from distckpt.checkpoint import Checkpoint
 from distckpt.choosing import RunChooser
-from distckpt.errors import CheckpointError, Preempted
+from distckpt.errors import CheckpointError
 from distckpt.finding import PathLike
 from distckpt.format.manifest import Format
 from distckpt.format.staging import Stage
 from distckpt.opening import open_run
+from distckpt.pacing import Pacer, evaluate
 from distckpt.planning import Planner
 from distckpt.policy.retention import Retention
 from distckpt.policy.schedule import Schedule
 from distckpt.runtime.failure import CHECKING_ARGUMENTS
 from distckpt.runtime.group import find_group
 from distckpt.runtime.ranks import Ranks
-from distckpt.runtime.signals import SignalWatch, parse_signals
-from distckpt.runtime.threads import Task, before_threads_stop
-from distckpt.saving import Job, Saved, Saver, why_busy
+from distckpt.runtime.signals import parse_signals
+from distckpt.saving import Saved, Saver, why_busy
 from distckpt.state import adapt
 from distckpt.state.adapter import Adapter, Context
-from distckpt.storage import open_directory
-
-logger = logging.getLogger("distckpt")
 
 Metrics = Mapping[str, Any]
-
-
-class _Pulse(msgspec.Struct, array_like=True):
-    """What `maybe_save` has to agree on."""
-
-    signal: int
-    time_is_up: bool
-    write_ended: bool
-    write_failed: bool
 
 
 class CheckpointManager:
@@ -67,7 +52,7 @@ class CheckpointManager:
         metric: str | None = None,
         mode: Literal["min", "max"] = "min",
         save_every: int | str | timedelta | None = None,
-        save_on_signals: Iterable[int | str] = (),
+        save_on_signals: Iterable[int | str] | int | str = (),
         async_save: bool = False,
         reuse_unchanged: bool = False,
         mirror: PathLike | None = None,
@@ -82,25 +67,25 @@ class CheckpointManager:
         timeout = options.seconds(timeout)
         group = find_group(process_group, options.flag("distributed", distributed), timeout)
         self._state = state
-        self._ranks = self._background = ranks = Ranks(group, timeout, call)
-        self._watch = SignalWatch(())
+        self._ranks = ranks = Ranks(group, timeout, call)
+        self._pacer, self._background = Pacer(ranks, Schedule(), ()), Background()
 
         def check_options() -> dict[str, str]:
             options.one_of("format", format, ("auto", "full", "sharded"))
             options.storage_options(storage_options)
             self._retention = Retention(keep_last, keep_best, keep_every, metric, mode)
-            self._schedule = Schedule.parse(save_every, self._retention.keep_every)
-            self._signals = parse_signals(save_on_signals)
+            schedule = Schedule.parse(save_every, self._retention.keep_every)
+            signals = parse_signals(save_on_signals)
             self._on_resize = options.one_of("on_resize", on_resize, options.ON_RESIZE)
             self._context = Context(ranks.rank, ranks.size, options.flag("allow_pickle", allow_pickle))
             self._stage = Stage() if options.flag("async_save", async_save) else None
             self._adapters()
-            self._watch = SignalWatch(self._signals)
+            self._pacer = Pacer(ranks, schedule, signals)
             return options.as_text(
                 **vars(self._retention),
                 format=format,
-                save_every=self._schedule,
-                save_on_signals=sorted(self._signals),
+                save_every=schedule,
+                save_on_signals=[each.name for each in signals],
                 async_save=bool(async_save),
                 reuse_unchanged=options.flag("reuse_unchanged", reuse_unchanged),
                 mirror=None if mirror is None else "set",
@@ -112,28 +97,30 @@ class CheckpointManager:
         try:
             with ranks.meeting(call):
                 ranks.decide(CHECKING_ARGUMENTS, check_options, options.require_same, (dict[str, str], None))
-                locations = [root] if mirror is None else [root, mirror]
                 self._run = open_run(
                     ranks,
-                    lambda: [open_directory(location, storage_options) for location in locations],
+                    [root] if mirror is None else [root, mirror],
+                    storage_options,
                     None if format == "auto" else cast(Format, format),
                     self._retention,
                 )
             if async_save:
-                self._background = Ranks(group, timeout, call)
+                self._background.connect(Ranks(group, timeout, call))
         except BaseException:
-            self._release(None)
+            self._pacer.close(quietly=True)
+            ranks.close()
             raise
         self._saver = Saver(
             self._run.storages[0], self._run.history, Planner(self._run.format), reuse_unchanged
         )
         self._view = self._run.view
-        self._pending: Task[Saved] | None = None
         self._committed: Checkpoint | None = None
+        self._resumable: int | None = None
+        """The step that the run last saved or resumed, unless something else was loaded since."""
         self._closed = False
-        self._restart_schedule(None)
-        if async_save or mirror is not None:
-            before_threads_stop(self._finish_at_exit)
+        self._mirror = self._run.history and self._run.history.mirror
+        if self._mirror:
+            self._mirror.start()
 
     def save(self, step: int, metrics: Metrics | None = None) -> Checkpoint:
         """Save, commit, then prune. `step` counts finished steps.
@@ -149,8 +136,8 @@ class CheckpointManager:
                 checkpoint = self._adopt(self._saver.store(ranks, job))
         if self._stage is not None:
             checkpoint = self._saver.uncommitted(job, ranks.size)
-            self._pending = Task(lambda: self._store_in_background(call, job), "distckpt-save")
-        self._restart_schedule(step)
+            self._background.start(call, self._saver, job)
+        self._pacer.restart(step)
         return checkpoint
 
     def maybe_save(self, step: int, metrics: Metrics | Callable[[], Metrics | None] | None = None) -> bool:
@@ -159,26 +146,28 @@ class CheckpointManager:
         If `metrics` is a callable, all ranks run it, and only for a scheduled save.
         """
         step = options.step_number(step)
-        pulse = self._pulse(step)
-        due = pulse.time_is_up or self._schedule.due_by_step(step, self._last_step)
-        if not (due or pulse.signal):
-            return False
-        if why_busy(self._adapters()):
-            return False
+        self._require_open()
+        pulse = self._pacer.pulse(step, self._background)
+        if pulse.signal or pulse.write_ended or pulse.write_failed:
+            self._settle()
         if not pulse.signal:
-            self.save(step, metrics() if callable(metrics) else metrics)
-            if not (self._signals and (pulse := self._pulse(step)).signal):
+            if not self._pacer.due(step, pulse) or why_busy(self._adapters()):
+                return False
+            self.save(step, evaluate(self._ranks, step, metrics))
+            # A signal that came meanwhile need not cost another step and another save.
+            if not (pulse := self._pacer.pulse(step, self._background)).signal:
                 return True
-        else:
+        elif step != self._resumable:
+            if why_busy(self._adapters()):
+                return False
             self.save(step, None if callable(metrics) else metrics)
         self.wait()
-        if self._ranks.leads:
-            logger.warning("stopping on %s; step %d is saved", signal.Signals(pulse.signal).name, step)
-        raise Preempted(pulse.signal, step)
+        raise self._pacer.stop(pulse.signal, step)
 
     def resume(self, *, strict: bool = True) -> int:
         """Load the newest good checkpoint and return its step, or 0 if the root has none yet."""
         loaded = self._load("resume()", None, None, strict)
+        self._resumable = loaded.step if loaded else None
         return loaded.step if loaded else 0
 
     def load(
@@ -207,18 +196,20 @@ class CheckpointManager:
     def wait(self) -> Checkpoint | None:
         """Finish background work, raise its errors, and return the checkpoint last committed."""
         if not self._closed:
-            self._settle()
+            ranks = self._begin()
             if len(self._run.storages) > 1:
-                with self._ranks.meeting("wait()"):
-                    self._view = self._ranks.on_leader("mirroring", self._finish_mirroring, bytes)
+                with ranks.meeting("wait()"):
+                    self._view = ranks.on_leader("mirroring", self._finish_mirroring, bytes)
         return self._committed
 
     def close(self) -> None:
         """`wait`, then give back the signal handlers, the host buffer and the connections."""
         try:
             self.wait()
-        finally:
-            self._close(None)
+        except BaseException as error:
+            self._close(error)
+            raise
+        self._close(None)
 
     def __enter__(self) -> CheckpointManager:
         return self
@@ -235,6 +226,7 @@ class CheckpointManager:
         return adapt(self._state, self._context)
 
     def _begin(self) -> Ranks:
+        """Start a collective call: nothing of this rank's may still be under way."""
         self._require_open()
         self._ranks.group.flush()
         self._settle()
@@ -251,48 +243,19 @@ class CheckpointManager:
     ) -> Checkpoint | None:
         request = loading.Request(self._adapters, only, options.flag("strict", strict), self._on_resize)
         chooser = RunChooser(self._run.history, which)
-        loaded, self._view = loading.load(self._begin(), call, self._run.storages, chooser, request)
-        self._restart_schedule(loaded.step if loaded else 0)
+        ranks = self._begin()
+        self._resumable = None
+        loaded, self._view = loading.load(ranks, call, self._run.storages, chooser, request)
+        if only is None:
+            self._pacer.restart(loaded.step if loaded else 0)
         return loaded
 
-    def _restart_schedule(self, step: int | None) -> None:
-        self._last_step, self._last_time = step, time.monotonic()
-
-    def _pulse(self, step: int) -> _Pulse:
-        """Ranks talk only if something other than the step can matter. Rank 0's clock counts."""
-        self._require_open()
-        pending = self._pending
-        if not (self._signals or self._schedule.seconds or pending):
-            return _Pulse(0, False, False, False)
-        ended = pending is not None and pending.done
-        failed = pending is not None and pending.error is not None
-        time_is_up = self._schedule.due_by_time(time.monotonic() - self._last_time)
-        mine = _Pulse(self._watch.received, time_is_up, ended, failed)
-        pulse = self._ranks.poll(f"maybe_save({step})", mine, _agree, (_Pulse, _Pulse))
-        if pulse.write_ended or pulse.write_failed:
-            self._settle()
-        return pulse
-
-    def _store_in_background(self, call: str, job: Job) -> Saved:
-        try:
-            with self._background.meeting(call):
-                return self._saver.store(self._background, job)
-        except Exception as error:
-            logger.error("the background save of step %d failed: %s", job.step, error)
-            raise
-        finally:
-            if self._closed:
-                self._background.close()
-
     def _settle(self) -> None:
-        """Wait for the save in flight. It ends alike on all ranks."""
-        if (pending := self._pending) is not None:
-            pending.join()
-            self._pending = None
-            self._adopt(pending.result())
+        if saved := self._background.take():
+            self._adopt(saved)
 
     def _adopt(self, saved: Saved) -> Checkpoint:
-        self._committed, self._view = saved.checkpoint, saved.view
+        self._committed, self._view, self._resumable = saved.checkpoint, saved.view, saved.checkpoint.step
         return saved.checkpoint
 
     def _finish_mirroring(self) -> bytes:
@@ -301,35 +264,19 @@ class CheckpointManager:
         history.finish_mirroring(self._ranks.progress)
         return history.view()
 
-    def _finish_at_exit(self) -> None:
-        with suppress(Exception):  # both kinds of background work log their own errors
-            self._settle()
-        if not self._closed and self._run.history is not None:
-            with suppress(Exception):
-                self._run.history.finish_mirroring(lambda: None)
-
     def _close(self, error: BaseException | None) -> None:
         if self._closed:
             return
         self._closed = True
+
+        def close_mirror() -> None:
+            if self._mirror:
+                self._mirror.close(finish=not isinstance(error, KeyboardInterrupt))
+
         if self._stage is not None:
             self._stage.release()
-        if self._run.history is not None and self._run.history.mirror is not None:
-            self._run.history.mirror.stop()
-        # A save in flight goes on, as it may be the run's last, and closes its channel itself.
-        self._release(error, background=self._pending is None or self._pending.done)
-
-    def _release(self, error: BaseException | None, background: bool = True) -> None:
-        self._watch.close()
-        self._ranks.close(error)
-        if background:
-            self._background.close()
-
-
-def _agree(pulses: list[_Pulse]) -> _Pulse:
-    return _Pulse(
-        next((each.signal for each in pulses if each.signal), 0),
-        pulses[0].time_is_up,
-        all(each.write_ended for each in pulses),
-        any(each.write_failed for each in pulses),
-    )
+        try:
+            self._ranks.close(error)
+            self._background.close(then=close_mirror)
+        finally:
+            self._pacer.close(quietly=error is not None)

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from distckpt import probe
 from distckpt.catalog import require_root
 from distckpt.errors import CheckpointPathError, StorageError
+from distckpt.finding import PathLike
 from distckpt.format.manifest import Format
 from distckpt.history import History
 from distckpt.loading import reporting
-from distckpt.mirror import Mirror
+from distckpt.mirror import Mirror, warn_of_outage
 from distckpt.policy.retention import Retention
-from distckpt.runtime.failure import name_ranks
+from distckpt.runtime.failure import CHECKING_ARGUMENTS, name_ranks
 from distckpt.runtime.ranks import Ranks
-from distckpt.storage import Storage, require_directory
+from distckpt.storage import Storage, open_directory, require_directory
 
 logger = logging.getLogger("distckpt")
+
+_ALIASES = {"s3a": "s3", "gcs": "gs"}
 
 
 @dataclass
@@ -33,27 +38,35 @@ class Run:
 
 
 def open_run(
-    ranks: Ranks, open_storages: Callable[[], list[Storage]], format: Format | None, retention: Retention
+    ranks: Ranks,
+    locations: Sequence[PathLike],
+    storage_options: Mapping[str, Any] | None,
+    format: Format | None,
+    retention: Retention,
 ) -> Run:
-    with ranks.together("opening the root"):
-        storages = open_storages()
+    """`locations` are the root and, if there is one, the mirror."""
+    with ranks.together(CHECKING_ARGUMENTS):
+        storages = open_storages(locations, storage_options)
     run = Run(storages, None, format, b"")
     root = storages[0]
     probes: list[str] = []
 
-    def inspect() -> tuple[str, bytes]:
-        _check_paths(storages, retention)
+    def look() -> tuple[str, bytes]:
+        require_directory(root, for_writing=True)
+        require_root(root)
         probes.append(probe.leave(root))
+        _warn_of_late_sync(storages, retention)
         mirror = None
         if len(storages) > 1:
-            own_root, own_mirror = open_storages()
+            own_root, own_mirror = open_storages(locations, storage_options)
             mirror = Mirror(storages[1], own_root, own_mirror, retention, ranks.timeout)
+            _check_mirror(mirror, root, probes[0])
         run.history = History(root, retention, ranks.timeout, mirror)
         return probes[0], run.history.view()
 
     try:
         with reporting(ranks, storages):
-            name, run.view = ranks.on_leader("looking at the root", inspect, tuple[str, bytes])
+            name, run.view = ranks.on_leader("looking at the root", look, tuple[str, bytes])
             if format != "full":
                 patience = min(5 if format else 1, ranks.timeout / 2)
                 run.format = ranks.decide(
@@ -68,26 +81,63 @@ def open_run(
     return run
 
 
-def _check_paths(storages: list[Storage], retention: Retention) -> None:
-    root, *mirrors = storages
-    require_directory(root, for_writing=True)
-    require_root(root)
-    for mirror in mirrors:
-        if mirror.url() == root.url():
-            raise CheckpointPathError(
-                f"the mirror is the root itself, {root.url()}. Put it on other storage."
+def open_storages(locations: Sequence[PathLike], options: Mapping[str, Any] | None) -> list[Storage]:
+    """Give each place the options that are meant for it, and no other service's keys or endpoint."""
+    protocols = [_protocol(open_directory(location)) for location in locations]
+    remote = {protocol for protocol in protocols if protocol}
+    options = options or {}
+    by_protocol = {_ALIASES.get(name, name): value for name, value in options.items()}
+    if not (remote & by_protocol.keys() and all(isinstance(each, Mapping) for each in options.values())):
+        takers = {protocol for protocol in remote if len(remote) == 1 or _takes(protocol, options)}
+        if options and len(remote) > 1 and len(takers) != 1:
+            example = ", ".join(f"{protocol!r}: {{...}}" for protocol in protocols)
+            raise ValueError(
+                "storage_options could be meant for the root or for the mirror, which are different kinds "
+                f"of storage. Give them by protocol: storage_options={{{example}}}."
             )
-        try:
-            require_directory(mirror, for_writing=True)
-            require_root(mirror)
-        except StorageError:
-            continue  # an outage, which the history reports
+        by_protocol = dict.fromkeys(takers, options)
+    return [
+        open_directory(each, by_protocol.get(kind)) for each, kind in zip(locations, protocols, strict=True)
+    ]
+
+
+def _protocol(storage: Storage) -> str:
+    """Empty for a local directory."""
+    protocol, found, _ = storage.url().partition("://")
+    return _ALIASES.get(protocol, protocol) if found else ""
+
+
+def _takes(protocol: str, options: Mapping[str, Any]) -> bool:
+    import fsspec  # slow, and local roots do without it
+
+    classes = fsspec.get_filesystem_class(protocol).__mro__
+    return options.keys() <= {
+        name for each in classes for name in inspect.signature(each.__init__).parameters
+    }
+
+
+def _check_mirror(mirror: Mirror, root: Storage, probe_name: str) -> None:
+    """A wrong path is an error, but an outage must not keep a job from starting."""
+    storage = mirror.catalog.storage
+    try:
+        require_directory(storage, for_writing=True)
+        require_root(storage)
+        mirror.survey()
+        if probe_name in mirror.catalog.files:
+            raise CheckpointPathError(
+                f"the mirror {storage.url()} is the root {root.url()} itself. Put it on other storage."
+            )
+        probe.take_back(storage, probe.leave(storage))
+    except StorageError as error:
+        warn_of_outage(error.__cause__ if isinstance(error.__cause__, StorageError) else error)
+
+
+def _warn_of_late_sync(storages: list[Storage], retention: Retention) -> None:
     prunes = retention.keep_last or retention.keep_best or retention.keep_every
     if prunes and (retention.keep_last or 1) < 2 and any(each.syncs_late for each in storages):
         logger.warning(
-            "Google Drive syncs late: if the machine is lost, "
-            "the newest checkpoint may not have arrived while "
-            "the one before it is already removed. Pass keep_last=2 or more."
+            "Google Drive syncs late: if the machine is lost, the newest checkpoint may not have arrived "
+            "while the one before it is already removed. Pass keep_last=2 or more."
         )
 
 
@@ -98,9 +148,8 @@ def _possible_format(shares: list[bool], format: Format | None, root: Storage) -
     if format == "sharded":
         raise CheckpointPathError(
             "format='sharded' needs a root that all ranks can see and write to, "
-            f"and {apart} cannot use rank 0's "
-            f"{root.url()}. Use a shared file system or a bucket, or format='full', "
-            "which goes through rank 0."
+            f"and {apart} cannot use rank 0's {root.url()}. Use a shared file system or a bucket, "
+            "or format='full', which goes through rank 0."
         )
     logger.info("%s cannot use rank 0's %s, so checkpoints go through rank 0.", apart, root.url())
     return "full"

@@ -2,11 +2,28 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import pairwise
+from typing import Any
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_UNITS = {
+    name: seconds
+    for seconds, names in {
+        86400: "d day days",
+        3600: "h hr hrs hour hours",
+        60: "m min mins minute minutes",
+        1: "s sec secs second seconds",
+        0.001: "ms millisecond milliseconds",
+    }.items()
+    for name in names.split()
+}
+_NUMBER = r"(?:\d+(?:\.\d+)?|\.\d+)"
+_TERM = rf"({_NUMBER}) ?([a-z]+)"
+_LONGEST_TEXT = 100
+_FORMS = "a number of steps, such as 500, or a duration, such as '90s', '15 min' or '1h30m'"
 
 
 @dataclass(frozen=True)
@@ -16,23 +33,57 @@ class Schedule:
     seconds: float | None = None
 
     @classmethod
-    def parse(cls, save_every: int | str | timedelta | None, keep_every: int | None) -> Schedule:
-        steps = (keep_every,) if keep_every else ()
+    def parse(cls, save_every: object, keep_every: int | None) -> Schedule:
+        kept = (keep_every,) if keep_every else ()
         if save_every is None:
-            return cls(steps)
-        if isinstance(save_every, timedelta):
-            return cls(steps, save_every.total_seconds())
-        if isinstance(save_every, str):
-            match = re.fullmatch(r"(\d+)([smhd])", save_every)
-            if match is None:
-                raise ValueError(f"save_every must be a number of steps or a duration, not {save_every!r}.")
-            return cls(steps, int(match[1]) * _UNITS[match[2]])
-        return cls((save_every, *steps))
+            return cls(kept)
+        interval = _interval(save_every)
+        if interval <= 0:
+            raise ValueError(f"save_every must be more than zero, not {save_every!r}. None turns it off.")
+        return cls((interval, *kept)) if isinstance(interval, int) else cls(kept, interval)
 
-    def due_by_step(self, step: int, previous: int | None) -> bool:
-        """Whether a multiple lies after `previous`, the last step dealt with, and no later than `step`."""
-        previous = step - 1 if previous is None or previous > step else previous
+    def due_by_step(self, step: int, previous: int) -> bool:
+        """Whether a multiple lies after `previous` and no later than `step`."""
         return any(step // every > previous // every for every in self.steps)
 
     def due_by_time(self, elapsed: float) -> bool:
         return self.seconds is not None and elapsed >= self.seconds
+
+
+def _interval(value: Any) -> int | float:
+    """Steps as an int, or seconds as a float."""
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, str):
+        return _read(value)
+    if isinstance(value, float):
+        raise TypeError(
+            f"save_every={value!r} could mean steps, seconds or a share of the run. Pass {_FORMS}."
+        )
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"save_every must be {_FORMS}, not {value!r:.80}.")
+    return operator.index(value)
+
+
+def _read(typed: str) -> int | float:
+    if len(typed) > _LONGEST_TEXT:
+        raise ValueError(f"save_every has more than {_LONGEST_TEXT} characters. Pass {_FORMS}.")
+    text = " ".join(typed.split())
+    if re.fullmatch(rf"{_NUMBER} ?M", text):
+        raise ValueError(f"save_every={typed!r} could mean minutes, months or millions. Pass {_FORMS}.")
+    text = text.lower()
+    if re.fullmatch(r"\d+:\d+", text):
+        raise ValueError(
+            f"save_every={typed!r} could mean hours and minutes, or minutes and seconds. Pass {_FORMS}."
+        )
+    if steps := re.fullmatch(r"(\d+(?:_\d+)*)(?: ?steps?)?", text):
+        return int(steps[1])
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+        return 3600.0 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3])
+    # A comma needs a space after it, which tells "1h, 5m" from a decimal comma.
+    if re.fullmatch(rf"{_TERM}(?:(?:,? and |,? )?{_TERM})*", text):
+        terms = [(float(number), _UNITS.get(unit, 0)) for number, unit in re.findall(_TERM, text)]
+        units = [unit for _, unit in terms]
+        if all(units) and all(larger > smaller for larger, smaller in pairwise(units)):
+            return sum(number * unit for number, unit in terms)
+    raise ValueError(f"save_every must be {_FORMS}, not {typed!r}.")

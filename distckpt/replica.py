@@ -1,0 +1,110 @@
+"""What a mirror lacks and what it may drop. Used by the mirror's thread alone."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from distckpt import pruning
+from distckpt.catalog import Catalog, Condition, Entry
+from distckpt.copying import copy_checkpoint
+from distckpt.directory import ONE_JOB, Draft
+from distckpt.errors import CorruptCheckpointError, StepConflictError
+from distckpt.format.stored import StoredCheckpoint
+from distckpt.policy.retention import Retention
+from distckpt.storage import Storage
+from distckpt.timeline import Timeline
+
+logger = logging.getLogger("distckpt")
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The run as the manager last saw it."""
+
+    local: Timeline
+    known: frozenset[str]
+    floor: int
+    """A commit in the mirror that is neither known nor at most this old is another job's."""
+    damage: dict[tuple[str, str], str]
+    """What a load found wrong with the mirror's copies, by name and save id."""
+
+
+class Replica:
+    def __init__(self, root: Storage, storage: Storage, retention: Retention, timeout: float) -> None:
+        self._root, self._retention, self._timeout = root, retention, timeout
+        self._catalog = Catalog(storage)
+        self._arrived: dict[int, Entry] = {}
+        """Our copies, by step."""
+        self.unfit: dict[str, str] = {}
+        """What is wrong with checkpoints that are damaged in the root, by save id."""
+
+    @property
+    def entries(self) -> list[Entry]:
+        return list(self._catalog.entries.values())
+
+    def look(self, goal: Goal) -> None:
+        """See what the mirror holds now, and raise if another job is writing to it."""
+        catalog = self._catalog
+        catalog.survey()
+        catalog.recheck(each.name for each in self._timeline(goal).live[-1:])
+        for (name, save_id), problem in goal.damage.items():
+            if name in catalog.entries and catalog.entries[name].save_id == save_id:
+                catalog.mark_damaged(catalog.entries[name], problem)
+        timeline = self._timeline(goal)
+        timeline.require_readable()
+        for entry in timeline.loadable:
+            if entry.save_id not in goal.known and entry.sequence > goal.floor:
+                raise StepConflictError(f"another job has saved {entry.url}. {ONE_JOB}")
+
+    def wanted(self, goal: Goal, excluded: Collection[str]) -> Entry | None:
+        """The newest checkpoint that the mirror lacks and retention would keep."""
+        gone = {*excluded, *self.unfit}
+        local = [each for each in goal.local.loadable if each.save_id not in gone]
+        live = Timeline([*self.entries, *local], goal.local.lineage).live
+        expired = set(self._retention.expired(live))
+        lacking = (each for each in reversed(live) if each.storage is not self._catalog.storage)
+        return next((each for each in lacking if each not in expired), None)
+
+    def fetch(self, entry: Entry, goal: Goal, progress: Callable[[], None]) -> None:
+        assert entry.manifest is not None
+        catalog = self._catalog
+        # What our interrupted copies left may be taking up the space, and the name.
+        pruning.remove(catalog, [each for each in catalog.unsettled() if _is_leftover(each, goal)])
+        taken = entry.name in catalog.entries or entry.name in catalog.files
+        name = catalog.free_name(entry.step) if taken else entry.name
+        draft = Draft(catalog.storage, name, entry.save_id, entry.sequence, self._timeout)
+        try:
+            arrived = copy_checkpoint(
+                StoredCheckpoint(self._root, entry.name, entry.manifest), draft, progress
+            )
+        except CorruptCheckpointError as error:
+            self.unfit[entry.save_id] = str(error)
+            logger.warning("step %d is damaged, and is not mirrored: %s", entry.step, error)
+        else:
+            catalog.put(arrived)
+            self._arrived[entry.step] = arrived
+
+    def prune(self, goal: Goal) -> None:
+        """By what the mirror itself holds, so that it never gives up a checkpoint for one still to come."""
+        if not self._arrived:
+            return
+        catalog = self._catalog
+        doomed = pruning.expired(catalog, self._retention, lambda: self._timeline(goal))
+        timeline = self._timeline(goal)
+        doomed += pruning.abandoned(catalog, timeline.newest_sequence)
+        live = {each.name for each in timeline.live}
+        for step in {each.step for each in timeline.damaged}:
+            if (arrived := self._arrived.get(step)) and arrived.name in live:
+                doomed += pruning.outdated_damage(timeline, arrived)
+        pruning.remove(catalog, doomed)
+        pruning.clear_markers(catalog, self._timeline(goal).live)
+
+    def _timeline(self, goal: Goal) -> Timeline:
+        return Timeline(self.entries, goal.local.lineage)
+
+
+def _is_leftover(entry: Entry, goal: Goal) -> bool:
+    """A copy's marker bears the sequence of a checkpoint that is committed already."""
+    return entry.condition is Condition.INCOMPLETE and entry.abandoned(goal.local.newest_sequence)
