@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,15 +21,20 @@ from distckpt.format.manifest import (
     NewerFormatError,
     looks_sealed,
     parse,
-    unseal,
+    printable,
+    read_manifest,
 )
 from distckpt.format.stored import StoredCheckpoint, join
 from distckpt.runtime.threads import in_parallel
-from distckpt.storage import MissingFileError, Storage
+from distckpt.storage import MissingFileError, Storage, retry
 from distckpt.storage.base import FileInfo
 
 _NAME = re.compile(r"step-([0-9]{8,19})(?:\.[1-9][0-9]{0,8})?")
 _MARKER = re.compile(r"(in-progress-[0-9a-f]{16}\.json|deleting-[0-9a-f]{16})")
+
+DELETING = "deleting-"
+UNKNOWN_SEQUENCE = 2**63
+"""Stands for that of a marker which cannot be read."""
 
 
 class Condition(enum.Enum):
@@ -66,6 +71,8 @@ class Entry:
     size_bytes: int = 0
     markers: list[str] = field(default_factory=list)
     writer: Marker | None = None
+    lacks_files: bool = False
+    """Whether the damage is a file that is absent or short, which it may be only on this node, for now."""
 
     @cached_property
     def sequence(self) -> int:
@@ -103,8 +110,8 @@ class Entry:
     def packed_record(self) -> msgspec.Raw:
         return msgspec.Raw(msgspec.msgpack.encode(self.record()))
 
-    def damaged(self, problem: str) -> Entry:
-        return replace(self, condition=Condition.DAMAGED, problem=problem)
+    def damaged(self, problem: str, lacks_files: bool = False) -> Entry:
+        return replace(self, condition=Condition.DAMAGED, problem=problem, lacks_files=lacks_files)
 
     def abandoned(self, newest_sequence: int) -> bool:
         """Whether it is incomplete and no one can still finish it: overtaken, or silent for too long."""
@@ -120,6 +127,13 @@ def step_of(name: str) -> int | None:
     """The step in a directory's name, if it is named like ours."""
     match = _NAME.fullmatch(name)
     return int(match[1]) if match else None
+
+
+def second_looks() -> Iterator[bool]:
+    """Pause before each further look at files that another node wrote and this one does not see yet."""
+    for attempt in range(retry.ATTEMPTS_IF_UNSEEN - 1):
+        time.sleep(retry.FIRST_WAIT * 2**attempt)
+        yield True
 
 
 def markers_in(names: Iterable[str]) -> list[str]:
@@ -141,14 +155,15 @@ def _examine(storage: Storage, name: str) -> Entry:
     try:
         if MANIFEST not in files:
             raise MissingFileError
-        manifest = unseal(storage.read(path, LARGEST_MANIFEST + 1), Manifest, url)
+        manifest = read_manifest(storage.read(path, LARGEST_MANIFEST + 1), url)
     except NewerFormatError as error:
         return replace(entry, condition=Condition.NEWER, problem=str(error))
     except (MissingFileError, CorruptCheckpointError) as error:
         # Where there is no rename, a kill can leave half a manifest beside the marker.
         if entry.markers or not files:
             return replace(entry, writer=_writer(entry, files))
-        return entry.damaged(f"{url} is missing." if isinstance(error, MissingFileError) else str(error))
+        missing = isinstance(error, MissingFileError)
+        return entry.damaged(f"{url} is missing." if missing else str(error), lacks_files=missing)
     if name and manifest.step != entry.step:
         return entry.damaged(f"{url} is that of step {manifest.step}; was the directory renamed?")
     size = files[MANIFEST].size + sum(file.size for file in manifest.files)
@@ -156,14 +171,14 @@ def _examine(storage: Storage, name: str) -> Entry:
         entry, step=manifest.step, condition=Condition.COMMITTED, manifest=manifest, size_bytes=size
     )
     problem = first_mismatch(storage, name, manifest, files)
-    return entry.damaged(problem) if problem else entry
+    return entry.damaged(problem, lacks_files=True) if problem else entry
 
 
 def first_mismatch(storage: Storage, name: str, manifest: Manifest, files: dict[str, FileInfo]) -> str | None:
     for listed in manifest.files:
         found = files.get(listed.path)
         if found is None or found.size != listed.size:
-            url = storage.url(join(name, listed.path))
+            url = storage.url(join(name, printable(listed.path)))
             return (
                 f"{url} is missing." if found is None else f"{url} has {found.size} bytes, not {listed.size}."
             )
@@ -178,8 +193,8 @@ def _writer(entry: Entry, files: dict[str, FileInfo]) -> Marker | None:
         path = join(entry.name, name)
         try:
             writers.append(parse(entry.storage.read(path, 4096), Marker, path))
-        except (MissingFileError, CorruptCheckpointError):  # it may be being rewritten
-            writers.append(Marker("unknown", 0, 2**63, 600, files[name].modified or 0))
+        except (MissingFileError, CorruptCheckpointError):  # cut short by a kill, or being written
+            writers.append(Marker("unknown", 0, UNKNOWN_SEQUENCE, 600, files[name].modified or 0))
     return max(writers, key=lambda writer: writer.updated, default=None)
 
 
@@ -209,13 +224,16 @@ class Catalog:
 
     def survey(self) -> None:
         """Refresh, taking nothing that looked wrong for granted, until a running job cannot mislead."""
-        self._unsettled |= {
-            name for name, e in self.entries.items() if e.condition is not Condition.COMMITTED
-        }
         for _ in range(20):
             version = self.version
+            self._unsettled |= {
+                name for name, each in self.entries.items() if each.condition is not Condition.COMMITTED
+            }
             self.refresh()
-            if self.version == version:
+            # What looked incomplete may have been committed, and pruned again, since the listing.
+            if self.version == version and (
+                not self._unsettled or self._names == set(self.storage.listing().directories)
+            ):
                 return
 
     def recheck(self, names: Iterable[str]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from distckpt.catalog import Condition, Entry
 from distckpt.errors import CorruptCheckpointError, StorageError
+from distckpt.finding import await_files
 from distckpt.history import History
 from distckpt.loading import Choice
 from distckpt.policy.retention import newest_finite
@@ -32,11 +33,9 @@ class RunChooser:
 
     def next(self, damage: str | None) -> Choice | None:
         history = self.history
-        if self._entry is None:
-            history.catalog.survey()
-            self._outage = history.look_at_mirror()
-        else:
-            history.recheck(self._entry, damage)
+        # What seemed to be damage may have been a running job's pruning.
+        if self._entry is None or history.recheck(self._entry, damage).condition is Condition.INCOMPLETE:
+            self._survey()
         self._entry = next(self._candidates, None)
         return self._entry and Choice.of(self._entry, self._entry.storage is not history.catalog.storage)
 
@@ -59,16 +58,25 @@ class RunChooser:
                 )
         return history.view()
 
+    def _survey(self) -> None:
+        self.history.catalog.survey()
+        await_files(self.history.catalog)
+        self._outage = self.history.look_at_mirror()
+
     def _copies_of(self, which: int | str) -> Iterator[Entry]:
         history = self.history
-        self._require_mirror(history.local())
-        timeline = history.timeline()
-        chosen = timeline.select(which, history.retention, history.catalog.storage.url())
-        copies = [each for each in reversed(timeline.loadable) if each.save_id == chosen.save_id]
-        for entry in copies:
-            if (fresh := history.recheck(entry)).condition is Condition.COMMITTED:
-                yield fresh
-        raise no_fallback(history.recheck(copies[0]))
+        while True:
+            self._require_mirror(history.local())
+            timeline = history.timeline()
+            chosen = timeline.select(which, history.retention, history.catalog.storage.url())
+            copies = [each for each in reversed(timeline.loadable) if each.save_id == chosen.save_id]
+            for entry in copies:
+                if (fresh := history.recheck(entry)).condition is Condition.COMMITTED:
+                    yield fresh
+            for entry in copies:
+                if (fresh := history.recheck(entry)).condition is Condition.DAMAGED:
+                    raise no_fallback(fresh)
+            self._survey()  # a running job has pruned it, so `which` now means another, or none
 
     def _newest_good(self) -> Iterator[Entry]:
         history = self.history
@@ -84,6 +92,8 @@ class RunChooser:
                 break
             if (fresh := history.recheck(timeline.loadable[-1])).condition is Condition.COMMITTED:
                 yield fresh
+            elif fresh.condition is Condition.INCOMPLETE:
+                self._survey()  # a running job has pruned it, and so has committed a newer one
         self._require_mirror(timeline)
         if timeline.damaged or timeline.newest_sequence:
             problems = "".join(f"\n  step {each.step}: {each.problem}" for each in timeline.damaged[-10:])

@@ -6,16 +6,16 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 import msgspec
 
-from distckpt.catalog import Condition, Entry, Marker, first_mismatch, markers_in
-from distckpt.errors import StepConflictError, StorageError
-from distckpt.format.manifest import LARGEST_MANIFEST, MANIFEST, Manifest, seal
+from distckpt.catalog import DELETING, Condition, Entry, Marker, examine, first_mismatch, markers_in
+from distckpt.errors import CorruptCheckpointError, StepConflictError, StorageError, UnsupportedValueError
+from distckpt.format.manifest import LARGEST_MANIFEST, MANIFEST, Manifest, read_manifest, seal
 from distckpt.format.stored import join
-from distckpt.storage import MissingFileError, Storage
+from distckpt.storage import MissingFileError, Storage, StorageFullError
 
 _VISIBLE_WITHIN_SECONDS = 90
 """NFS clients trust what they know of a directory for up to a minute."""
@@ -57,7 +57,7 @@ class Draft:
         while True:
             files = self.storage.walk(self.name)
             if MANIFEST in files or markers_in(files) != [self._marker]:
-                raise StepConflictError(f"another job is using {self.storage.url(self.name)}. {ONE_JOB}")
+                raise self._conflict()
             if (problem := first_mismatch(self.storage, self.name, manifest, files)) is None:
                 return
             waited = time.monotonic() - start
@@ -70,7 +70,14 @@ class Draft:
     def publish(self, manifest: Manifest) -> Entry:
         """Commit. A marker that cannot be removed does no harm, and the next save tries again."""
         data = seal(manifest)
+        try:
+            read_manifest(data, "the manifest")
+        except CorruptCheckpointError as error:
+            raise UnsupportedValueError(f"this checkpoint could never be loaded: {error}") from None
         self.storage.publish(join(self.name, MANIFEST), lambda: [data], len(data))
+        # `sweep` leaves its marker before it looks for a manifest, so one of us sees the other.
+        if self._is_swept():
+            raise self._conflict()
         self._published = True
         markers = [self._marker]
         with suppress(StorageError):
@@ -78,6 +85,16 @@ class Draft:
             markers = []
         size = len(data) + sum(file.size for file in manifest.files)
         return Entry(self.storage, self.name, manifest.step, Condition.COMMITTED, manifest, "", size, markers)
+
+    def require_intact(self) -> None:
+        """After a failed write: raise if the cause is that another job has swept the directory."""
+        with suppress(StorageError):
+            if self._is_swept() and self.storage.exists():
+                raise self._conflict()
+
+    def _is_swept(self) -> bool:
+        present = markers_in(self.storage.listing(self.name).files)
+        return self._marker not in present or any(name.startswith(DELETING) for name in present)
 
     def discard(self) -> None:
         """Remove what this save wrote, unless it has committed. Another job's files stay."""
@@ -87,21 +104,22 @@ class Draft:
         storage, name = self.storage, self.name
         files = storage.walk(name)
         # A publish that reported an error may have landed all the same.
-        foreign = False
+        manifest = b""
         with suppress(MissingFileError):
-            foreign = MANIFEST in files and self._is_foreign(
-                storage.read(join(name, MANIFEST), LARGEST_MANIFEST)
-            )
-        if foreign or set(markers_in(files)) - {self._marker}:
-            storage.remove(
-                [join(name, path) for path in files if self.save_id in path and path != self._marker]
-            )
-            storage.remove([join(name, self._marker)])
-        else:
-            delete(storage, name)
+            manifest = storage.read(join(name, MANIFEST), LARGEST_MANIFEST) if MANIFEST in files else b""
+        ours = self.save_id.encode() in manifest
+        writers = {marker for marker in markers_in(files) if not marker.startswith(DELETING)}
+        if (ours or b'"save_id"' not in manifest) and writers <= {self._marker}:
+            _delete_files(storage, name, files)
+            return
+        if ours:
+            storage.remove([join(name, MANIFEST)])
+            storage.sync_directory(name)
+        storage.remove([join(name, path) for path in files if self.save_id in path and path != self._marker])
+        storage.remove([join(name, self._marker)])
 
-    def _is_foreign(self, manifest: bytes) -> bool:
-        return b'"save_id"' in manifest and self.save_id.encode() not in manifest
+    def _conflict(self) -> StepConflictError:
+        return StepConflictError(f"another job is using {self.storage.url(self.name)}. {ONE_JOB}")
 
     def _schedule_touch(self) -> None:
         self._next_touch = time.monotonic() + min(self._timeout / 4, 30)
@@ -111,24 +129,53 @@ class Draft:
         return msgspec.json.encode(marker)
 
 
-def delete(storage: Storage, name: str) -> None:
-    """Marker, manifest, data, marker: at every point the directory is committed or incomplete."""
+def sweep(storage: Storage, name: str) -> bool:
+    """Delete an incomplete directory. False if its writer, taken for dead, has committed it after all."""
     if storage.unlink_if_link(name):
-        return
-    files = storage.walk(name)
+        return True
+    markers = markers_in(storage.listing(name).files)
+    claims = []
+    if markers and not any(marker.startswith(DELETING) for marker in markers):
+        with suppress(StorageFullError):  # out of inodes: sweeping is what makes room
+            claims.append(join(name, _mark_for_deletion(storage, name)))
+    if examine(storage, name).condition is not Condition.INCOMPLETE:
+        storage.remove(claims)
+        return False
+    if markers:
+        _delete_files(storage, name, storage.walk(name))
+    else:
+        storage.remove_directory(name)
+    return True
+
+
+def delete(storage: Storage, name: str) -> None:
+    """Delete a directory in any condition. Of a link, only the link goes."""
+    if not storage.unlink_if_link(name):
+        _delete_files(storage, name, storage.walk(name))
+
+
+def _mark_for_deletion(storage: Storage, name: str) -> str:
+    marker = DELETING + secrets.token_hex(8)
+    storage.write(join(name, marker), list, 0)  # empty, so that a full disk takes it
+    return marker
+
+
+def _delete_files(storage: Storage, name: str, files: Collection[str]) -> None:
+    """Marker, manifest, data, marker: at every point the directory is committed or incomplete.
+
+    It syncs even what it did not do itself: an earlier attempt may have been killed before it could.
+    """
     markers = markers_in(files)
     data = [join(name, path) for path in files if path != MANIFEST and path not in markers]
     if not markers and files:
-        markers = [f"deleting-{secrets.token_hex(8)}"]
-        storage.write(join(name, markers[0]), list, 0)  # empty, so that a full disk takes it
-        storage.sync_directory(name)
+        markers = [_mark_for_deletion(storage, name)]
     if MANIFEST in files:
-        storage.remove([join(name, MANIFEST)])
         storage.sync_directory(name)
+        storage.remove([join(name, MANIFEST)])
+    storage.sync_directory(name)
     storage.remove(data)
     for folder in storage.listing(name).directories:
         storage.remove_directory(join(name, folder))
-    if data:
-        storage.sync_directory(name)
+    storage.sync_directory(name)
     storage.remove([join(name, marker) for marker in markers])
     storage.remove_directory(name)

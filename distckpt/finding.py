@@ -6,7 +6,15 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from distckpt.catalog import Catalog, Condition, Entry, examine, is_checkpoint_directory, require_root
+from distckpt.catalog import (
+    Catalog,
+    Condition,
+    Entry,
+    examine,
+    is_checkpoint_directory,
+    require_root,
+    second_looks,
+)
 from distckpt.checkpoint import Checkpoint
 from distckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
 from distckpt.format.manifest import NewerFormatError
@@ -34,12 +42,28 @@ def survey(storage: Storage) -> Timeline:
     return Timeline(catalog.entries.values())
 
 
+def await_files(catalog: Catalog) -> None:
+    """Before the newest checkpoints are given up for lack of a file, give it time to show on this node."""
+    looks = second_looks()
+    while any(each.lacks_files for each in catalog.entries.values()):
+        timeline = Timeline(catalog.entries.values())
+        newer = timeline.damaged_since(timeline.live[-1] if timeline.live else None)
+        if not any(each.lacks_files for each in newer) or not next(looks, False):
+            return
+        catalog.survey()
+
+
 def find(storage: Storage, which: int | str = "latest") -> Entry:
     """The committed checkpoint that the storage's directory is, or, in a root, that `which` means."""
     require_directory(storage, for_writing=False)
     if not is_checkpoint_directory(storage):
-        return survey(storage).select(which, None, storage.url())
-    entry = examine(storage, "")
+        catalog = Catalog(storage)
+        catalog.survey()
+        await_files(catalog)
+        return Timeline(catalog.entries.values()).select(which, None, storage.url())
+    entry, looks = examine(storage, ""), second_looks()
+    while entry.lacks_files and next(looks, False):
+        entry = examine(storage, "")
     if entry.condition is Condition.NEWER:
         raise NewerFormatError(entry.problem)
     if entry.condition is Condition.DAMAGED:
@@ -54,7 +78,8 @@ def find(storage: Storage, which: int | str = "latest") -> Entry:
 
 def was_pruned(entry: Entry) -> bool:
     """Whether what looked like damage was a running job removing the checkpoint."""
-    return examine(entry.storage, entry.name).condition is Condition.INCOMPLETE
+    now = examine(entry.storage, entry.name)
+    return now.condition is Condition.INCOMPLETE or now.save_id not in ("", entry.save_id)
 
 
 def with_checkpoint(storage: Storage, which: int | str, use: Callable[[Entry], T]) -> T:

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from distckpt.catalog import Catalog, Condition, Entry
-from distckpt.directory import delete
+from distckpt.catalog import UNKNOWN_SEQUENCE, Catalog, Condition, Entry
+from distckpt.directory import delete, sweep
 from distckpt.errors import StorageError
 from distckpt.format.stored import join
 from distckpt.policy.retention import Retention
@@ -32,6 +32,9 @@ def expired(catalog: Catalog, retention: Retention, timeline: Callable[[], Timel
         staying = [*retention.contenders(now.live), *(each for each in now.live if each.step in steps)]
         unconfirmed = {each.name for each in staying} - confirmed
         if not unconfirmed:
+            for entry in staying:
+                if entry.markers:  # its writer may have been killed before the manifest was durable
+                    entry.storage.sync_directory(entry.name)
             return doomed
         catalog.recheck(unconfirmed)
         confirmed |= unconfirmed
@@ -43,7 +46,20 @@ def outdated_damage(timeline: Timeline, saved: Entry) -> list[Entry]:
 
 
 def abandoned(catalog: Catalog, newest_sequence: int) -> list[Entry]:
-    return [each for each in catalog.unsettled() if each.abandoned(newest_sequence)]
+    """The incomplete directories that no one can still finish."""
+    return [
+        each
+        for each in catalog.unsettled()
+        if each.abandoned(newest_sequence) or _overtaken_by_the_clock(each, catalog)
+    ]
+
+
+def _overtaken_by_the_clock(entry: Entry, catalog: Catalog) -> bool:
+    """For a marker that a kill left empty, only its age tells whether a commit has come since."""
+    if (writer := entry.writer) is None or writer.sequence != UNKNOWN_SEQUENCE:
+        return False
+    manifests = (each.manifest for each in catalog.entries.values() if each.manifest)
+    return any(manifest.created.timestamp() > writer.updated for manifest in manifests)
 
 
 def remove(
@@ -59,7 +75,10 @@ def remove(
                 continue
             catalog.forget(entry.name)  # whatever is left of it, the next refresh looks afresh
             try:
-                delete(catalog.storage, entry.name)
+                if entry.condition is not Condition.INCOMPLETE:
+                    delete(catalog.storage, entry.name)
+                elif not sweep(catalog.storage, entry.name):
+                    continue
                 removed.append(entry)
             except StorageError as error:
                 logger.warning("%s was not removed; the next save tries again: %s", entry.url, error)

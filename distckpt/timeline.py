@@ -25,7 +25,8 @@ class Timeline:
         committed = [each for each in reversed(self.entries) if each.condition is Condition.COMMITTED]
         if self.lineage:
             committed = [each for each in committed if not self.is_superseded(each)]
-        self.loadable = sorted(committed, key=attrgetter("sequence"))
+        # Two jobs that commit at the same moment share a sequence number, and all readers must still agree.
+        self.loadable = sorted(committed, key=attrgetter("sequence", "step", "save_id"))
         """Oldest first, with mirrored copies, and with the replaced ones that are not yet removed."""
         newest = {each.step: each for each in self.loadable}
         self.live = [each for each in self.loadable if newest[each.step] is each]
@@ -101,19 +102,22 @@ class Timeline:
 
     def _not_found(self, which: int | str, root: str) -> str:
         if not self.live:
-            return f"{root} holds no checkpoint. Check the path; resume() is the call that accepts an empty root."
+            return f"{root} holds no checkpoint. Check the path; only resume() accepts an empty root."
         if which == "best":
-            return f"no checkpoint in {root} has the metric that decides which is best. Pass it in save(metrics=...)."
+            return f"no checkpoint in {root} has the metric that ranks them. Pass it in save(metrics=...)."
         for entry in self.entries:
             if entry.step == which and entry.condition is Condition.COMMITTED:
-                return f"step {which} was superseded by a rollback. To load it anyway: distckpt.load({entry.url!r}, state)."
+                return (
+                    f"step {which} was superseded by a rollback. "
+                    f"To load it anyway: distckpt.load({entry.url!r}, state)."
+                )
         steps = ", ".join(str(each.step) for each in self.live[-20:])
         return f"{root} has no step {which}. It has {'..., ' if len(self.live) > 20 else ''}{steps}."
 
 
 def no_fallback(entry: Entry) -> CorruptCheckpointError:
     return CorruptCheckpointError(
-        f"step {entry.step} is damaged: {entry.problem or f'{entry.url} has been removed.'}\n"
+        f"step {entry.step} is damaged: {entry.problem}\n"
         "Load another step, or call resume(), which takes the newest good one."
     )
 

@@ -127,5 +127,5 @@ class VerifiedFile:
         digit = low // BLOCK * _DIGITS
         if checksum(out) != extent.checksums[digit : digit + _DIGITS]:
             raise CorruptCheckpointError(
-                f"{self._url} does not match its checksum, in tensor {extent.name!r}."
+                f"{self._url} does not match its checksum, in tensor {extent.name[:200]!r}."
             )

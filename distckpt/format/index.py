@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections import Counter
 from collections.abc import Sequence
-from itertools import chain, product
+from itertools import chain, compress, product
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -111,18 +110,26 @@ def tiles(shape: Dims, boxes: Sequence[Box]) -> bool:
     A box is a signed sum of the orthants at its corners, so the boxes add up to the whole exactly when
     their corners do. That takes linear time, where comparing them in pairs would not.
     """
-    if not boxes or any(len(box.offsets) != len(shape) or len(box.sizes) != len(shape) for box in boxes):
+    cut = cut_dimensions(shape, boxes)
+    if cut is None or any(box.sizes[dim] == 0 for box in boxes for dim in cut):
         return False
+    odd = [sum(far) % 2 == 1 for far in product((0, 1), repeat=len(cut))]
+    even = [not each for each in odd]
+    added: list[Dims] = []
+    taken: list[Dims] = []
+    whole = Box((0,) * len(shape), shape, 0)
+    for box in (whole, *boxes):
+        corners = list(product(*((box.offsets[dim], box.offsets[dim] + box.sizes[dim]) for dim in cut)))
+        added += compress(corners, odd if box is whole else even)
+        taken += compress(corners, even if box is whole else odd)
+    return sorted(added) == sorted(taken)
+
+
+def cut_dimensions(shape: Dims, boxes: Sequence[Box]) -> list[int] | None:
+    """The dimensions that some box does not span. None if they are too many, or the boxes do not fit."""
+    if not boxes or any(len(box.offsets) != len(shape) or len(box.sizes) != len(shape) for box in boxes):
+        return None
     cut = [
         dim for dim, size in enumerate(shape) if any(b.offsets[dim] or b.sizes[dim] != size for b in boxes)
     ]
-    if len(cut) > MOST_CUT_DIMENSIONS or any(box.sizes[dim] == 0 for box in boxes for dim in cut):
-        return False
-    corners: Counter[Dims] = Counter()
-    for box, weight in [(Box((0,) * len(shape), shape, 0), -1), *((box, 1) for box in boxes)]:
-        for far in product((0, 1), repeat=len(cut)):
-            corner = tuple(
-                box.offsets[dim] + side * box.sizes[dim] for dim, side in zip(cut, far, strict=True)
-            )
-            corners[corner] += weight * (-1) ** sum(far)
-    return not any(corners.values())
+    return cut if len(cut) <= MOST_CUT_DIMENSIONS else None

@@ -41,7 +41,7 @@ class FileEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     """Of a JSON file. A data file's checksums are in the part file of the rank that wrote it."""
 
     def __post_init__(self) -> None:
-        if _UNSAFE_PATH.search(self.path):
+        if not stays_inside(self.path):
             raise ValueError(f"the path {self.path!r} does not stay inside the checkpoint")
 
 
@@ -65,6 +65,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 class _Versioned(msgspec.Struct):
     format_version: int
+
+
+def stays_inside(path: str) -> bool:
+    """Whether a path is relative, plain and of a length that every file system takes."""
+    return not _UNSAFE_PATH.search(path) and all(len(name.encode()) <= 255 for name in path.split("/"))
 
 
 def index_name(save_id: str) -> str:
@@ -115,6 +120,22 @@ def unseal(data: bytes, schema: type[T], url: str) -> T:
             "The checkpoint is not damaged: upgrade distckpt to use it."
         )
     return parse(data, schema, url)
+
+
+def read_manifest(data: bytes, url: str) -> Manifest:
+    manifest = unseal(data, Manifest, url)
+    paths = {file.path for file in manifest.files}
+    if len(paths) < len(manifest.files) or MANIFEST in paths:
+        raise CorruptCheckpointError(f"{url} is malformed: it lists itself, or a file twice.")
+    # It would disown every checkpoint that the run went on to save.
+    if any(last >= manifest.sequence for _, last in manifest.superseded):
+        raise CorruptCheckpointError(f"{url} is malformed: it supersedes commits that come after it.")
+    return manifest
+
+
+def printable(text: str) -> str:
+    """Text from a checkpoint, with whatever could drive a terminal or forge a log line spelled out."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def parse(data: bytes, schema: type[T], url: str) -> T:

@@ -11,13 +11,26 @@ from typing import NamedTuple, Protocol, TypeVar
 from distckpt.errors import CorruptCheckpointError
 from distckpt.format.blocks import DataFile, Extent, Part, VerifiedFile
 from distckpt.format.dtypes import DTYPES
-from distckpt.format.index import Box, Dims, Index, tiles
-from distckpt.format.manifest import LARGEST_DOCUMENT, Manifest, checksum, index_name, parse, part_name
+from distckpt.format.index import Box, Dims, Index, cut_dimensions, tiles
+from distckpt.format.manifest import (
+    LARGEST_DOCUMENT,
+    Manifest,
+    checksum,
+    index_name,
+    parse,
+    part_name,
+    printable,
+    stays_inside,
+)
 from distckpt.storage.base import MissingFileError, Reader, Span
 
 T = TypeVar("T")
 
 LARGEST_HEADER = 100_000_008
+MOST_CORNERS = 2**24
+"""Over all layouts, pieces times 2 ** cut dimensions: the work of checking that they fit together."""
+
+_SMALLEST_EXTENT = len('["",[],0,""]')
 
 
 class Source(Protocol):
@@ -49,25 +62,28 @@ class StoredCheckpoint:
         self._locations: dict[int, dict[tuple[str, Dims], Location]] = {}
 
     def url(self, path: str) -> str:
-        return self.source.url(join(self.directory, path))
+        """For messages."""
+        return self.source.url(join(self.directory, printable(path)))
 
     @cached_property
     def index(self) -> Index:
         path = index_name(self.manifest.save_id)
         index = self._document(path, Index)
-        if problem := _implausible(index, sum(file.size for file in self.files.values())):
+        if problem := _implausible(index, self.manifest):
             raise CorruptCheckpointError(f"{self.url(path)} is malformed: {problem}.")
         return index
 
     def part(self, writer: int) -> Part:
         path = part_name(writer, self.manifest.save_id)
         part = self._document(path, Part)
+        seen = set()
         for file in part.files:
-            listed = self.files.get(file.path)
+            listed = None if file.path in seen else self.files.get(file.path)
             if listed is None or listed.size != file.size or file.header_size > LARGEST_HEADER:
                 raise CorruptCheckpointError(
-                    f"{self.url(path)} disagrees with the manifest on {file.path!r}."
+                    f"{self.url(path)} disagrees with the manifest on {file.path[:200]!r}."
                 )
+            seen.add(file.path)
         return part
 
     def writers(self) -> list[int]:
@@ -84,7 +100,7 @@ class StoredCheckpoint:
         location = self._locations[box.writer].get((address, box.offsets))
         if location is None or location.extent.size != math.prod(box.sizes) * itemsize:
             url = self.url(part_name(box.writer, self.manifest.save_id))
-            raise CorruptCheckpointError(f"{url} disagrees with the index on {address!r}.")
+            raise CorruptCheckpointError(f"{url} disagrees with the index on {address[:200]!r}.")
         return location
 
     @contextmanager
@@ -127,18 +143,32 @@ class StoredCheckpoint:
         return parse(self.document_bytes(path), schema, self.url(path))
 
 
-def _implausible(index: Index, stored_bytes: int) -> str | None:
-    """Why tensors may not be allocated on this index's word, if so."""
+def _implausible(index: Index, manifest: Manifest) -> str | None:
+    """Why no tensor may be allocated, and no read be planned, on this index's word, if so."""
+    for name in index.items:
+        if "/" in name or not stays_inside(name):
+            return f"the item name {name[:200]!r} is not that of a folder"
+    corners = sum(
+        len(each.boxes) << len(cut_dimensions(each.shape, each.boxes) or ()) for each in index.layouts
+    )
+    if corners > MOST_CORNERS:
+        return f"the pieces of its tensors have {corners} corners, and the limit is {MOST_CORNERS}"
     for layout in index.layouts:
         if math.prod(size or 1 for size in layout.shape) >= 2**58 or not tiles(layout.shape, layout.boxes):
             return f"the pieces of a tensor do not add up to its shape {layout.shape}"
     elements = [math.prod(layout.shape) for layout in index.layouts]
+    stored_bytes = sum(file.size for file in manifest.files)
+    # Tensors share layouts, so a small index could otherwise ask for any number of reads.
+    pieces = sum(file.size for file in manifest.files if file.checksum) // _SMALLEST_EXTENT
     for item in index.items.values():
         for key, copies in item.tensors.items():
             for copy in copies:
                 if copy.dtype not in DTYPES or copy.layout >= len(elements):
                     return f"{key[:200]!r} has an unknown dtype or layout"
                 stored_bytes -= elements[copy.layout] * DTYPES[copy.dtype].itemsize
+                pieces -= len(index.layouts[copy.layout].boxes)
+    if pieces < 0:
+        return "its tensors have more pieces than the part files can list"
     return "its tensors are larger than the files" if stored_bytes < 0 else None
 
 
