@@ -19,6 +19,9 @@ from distckpt.storage.retry import NO_SAFE_REPLACE, Fault, FaultError, Kind, che
 from distckpt.storage.transfers import Budget, RangeReader
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+# URL parsers cut a path at "?" or "#", which would put "run#1" and "run#2" in one directory.
+_MASK = str.maketrans("?#", "\ue000\ue001")
+_UNMASK = str.maketrans("\ue000\ue001", "?#")
 
 
 class _OnDemand(NamedTuple):
@@ -32,7 +35,8 @@ class FsspecStorage(RemoteStorage):
     def __init__(self, protocol: str, path: str, options: Mapping[str, Any]) -> None:
         super().__init__(protocol, path, options)
         self._class = fsspec.get_filesystem_class(protocol)
-        self._root: str = self._class._strip_protocol(self._location)
+        self._masked = self._location.translate(_MASK)
+        self._root: str = self._class._strip_protocol(self._masked).translate(_UNMASK)
         self._connections: dict[int, Any] = {}
         self._lock = threading.RLock()
 
@@ -41,7 +45,10 @@ class FsspecStorage(RemoteStorage):
         """This process's file system, for one thread at a time, with nothing cached."""
         with self._lock:
             if os.getpid() not in self._connections:
-                options = self._class._get_kwargs_from_urls(self._location) | self._options
+                options = {
+                    name: value.translate(_UNMASK) if isinstance(value, str) else value
+                    for name, value in self._class._get_kwargs_from_urls(self._masked).items()
+                } | self._options
                 self._connections[os.getpid()] = self._class(**options | {"skip_instance_cache": True})
             fs = self._connections[os.getpid()]
             fs.invalidate_cache()
@@ -217,8 +224,13 @@ class FsspecStorage(RemoteStorage):
                 self._run("remove", path, partial(self._remove, "rm_file", path))
 
     def _remove(self, method: str, path: str) -> None:
-        with self._unless_absent():
+        try:
             self._call(method, self._full(path))
+        except Exception as error:
+            # FTP, for one, refuses to remove what is not there with an error of no particular kind.
+            kind = self._judge(error).kind
+            if kind is Kind.PASSING or (kind is not Kind.MISSING and self._type(self._full(path))):
+                raise
 
     def remove_directory(self, path: str) -> None:
         if self.unlink_if_link(path) or self._through_link(path):

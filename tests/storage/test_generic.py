@@ -15,7 +15,7 @@ from tests.storage.helpers import get, operations, put
 class Server(LocalFileSystem):
     """Stands for SFTP and its like: real directories, links and renames behind a login."""
 
-    protocol = "test-server"
+    protocol = "testserver"
     logins = ()
     outages = ()
 
@@ -41,11 +41,11 @@ fsspec.register_implementation(Server.protocol, Server)
 def server(tmp_path, monkeypatch):
     monkeypatch.setattr(Server, "logins", [])
     monkeypatch.setattr(Server, "outages", [])
-    return open_directory(f"test-server://me:hunter2@host{tmp_path}/run")
+    return open_directory(f"testserver://me:hunter2@host{tmp_path}/run")
 
 
 def test_a_password_in_the_url_reaches_the_server_and_nothing_else(server, tmp_path, caplog):
-    assert (server.url(), Server.logins) == (f"test-server://host{tmp_path}/run", [])
+    assert (server.url(), Server.logins) == (f"testserver://host{tmp_path}/run", [])
     Server.outages += [PermissionError("me:hunter2 may not"), ConnectionResetError("hunter2 was cut off")]
     with pytest.raises(StorageError, match="may not") as caught:
         server.listing()
@@ -77,6 +77,22 @@ def test_a_refusal_disguised_as_a_missing_file_is_seen_through(server, monkeypat
         with pytest.raises(StorageError, match="forbidden") as caught:
             operation()
         assert not isinstance(caught.value, MissingFileError)
+
+
+def test_removing_what_is_gone_is_fine_however_the_server_words_it(server, monkeypatch):
+    def refuse(*args):
+        raise RuntimeError("550 failed")
+
+    put(server, "file")
+    monkeypatch.setattr(Server, "rm_file", refuse)
+    server.remove(["gone"])
+    with pytest.raises(StorageError, match="550 failed"):
+        server.remove(["file"])
+
+
+def test_a_url_is_not_cut_at_a_question_mark_or_hash(server, tmp_path):
+    put(open_directory(f"testserver://me:pass#word@host{tmp_path}/run?a#1"), "file")
+    assert (os.listdir(tmp_path), Server.logins) == (["run?a#1"], ["pass#word"])
 
 
 def test_publish_renames_where_the_server_can(server, tmp_path):

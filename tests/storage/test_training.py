@@ -68,7 +68,7 @@ def uninterrupted(tmp_path_factory):
     return run_ranks(2, train, place, 5, "full")[0][2]
 
 
-@on("s3", "gcs", "bare_store", "drive", "seaweedfs", "rclone_mount")
+@on("local", "s3", "gcs", "bare_store", "drive", "seaweedfs", "rclone_mount")
 @pytest.mark.parametrize("format", ["sharded", "full"])
 def test_a_killed_job_resumes_exactly_and_leaves_no_leftovers(place, storage, format, uninterrupted):
     killed, _ = try_ranks(2, train, place, 5, format, 4, abandon=[1])
