@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -117,10 +118,9 @@ class Saver:
             destination = ranks.on_leader(
                 "creating the directory", lambda: self._open(ranks, job), _Destination
             )
-            files = self._write(ranks, job, destination)
-            ranks.decide(
-                "committing", lambda: files, lambda every: self._commit(job, every), (list[FileEntry], None)
-            )
+            with _unless_swept(ranks, job):
+                files = self._write(ranks, job, destination)
+                ranks.decide("committing", lambda: files, partial(self._commit, job), (list[FileEntry], None))
             job.committed = True
             return ranks.on_leader("pruning", lambda: self._conclude(job), Saved)
 
@@ -232,6 +232,16 @@ def _capture(adapters: dict[str, Adapter]) -> dict[str, ItemSnapshot]:
     if reason := why_busy(adapters):
         raise CheckpointError(reason)
     return each_item("collecting", adapters, lambda _, adapter: adapter.capture())
+
+
+@contextmanager
+def _unless_swept(ranks: Ranks, job: Job) -> Iterator[None]:
+    """Another job that commits sweeps this directory away, which at first looks like a storage fault."""
+    try:
+        yield
+    except StorageError:
+        ranks.on_leader("looking for another job", lambda: job.draft.require_intact() if job.draft else None)
+        raise
 
 
 @contextmanager

@@ -167,9 +167,13 @@ class Mailboxes:
             self._parts = []
             self.line.run(lambda store: delete(store, parts))
 
-    def close(self, farewell: Failure) -> None:
-        """Leave for good. The last rank out removes the keys."""
+    def close(self, farewell: Failure, patient: bool) -> None:
+        """Leave for good. The last rank out removes the keys: if it can, rank 0, which may host the store."""
         self.post(FAREWELL_SECONDS, offer=None, farewell=farewell)
+        for waited in polls(2) if patient and self.rank == 0 else ():
+            others = self.line.run(lambda store: store.add(self._key("gone"), 0), FAREWELL_SECONDS)
+            if others == self.size - 1 or waited > FAREWELL_SECONDS:
+                break
         if self.line.run(lambda store: store.add(self._key("gone"), 1), FAREWELL_SECONDS) == self.size:
             keys = [self._key(kind, rank) for kind in ("note", "reply") for rank in range(self.size)]
             keys += [self._key("alarm"), self._key("door"), self._key("gone"), *self._parts]

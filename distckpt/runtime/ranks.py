@@ -132,7 +132,7 @@ class Ranks:
                 farewell = timed_out(f"it has closed its manager. {EVERY_RANK}")
             else:
                 farewell = Failure("CheckpointError", f"it {Failure.of(error, 'training').message}")
-            link.boxes.close(farewell)
+            link.boxes.close(farewell, patient=error is None)
         link.boxes.line.close()
 
     @contextmanager

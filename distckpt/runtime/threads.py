@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -95,5 +96,11 @@ def before_threads_stop(method: Callable[[], object]) -> None:
     """
     import concurrent.futures.thread  # noqa: F401  # registers its hook ahead of ours
 
-    reference = weakref.WeakMethod(method)
-    threading._register_atexit(lambda: (reference() or (lambda: None))())  # type: ignore[attr-defined]
+    reference, process = weakref.WeakMethod(method), os.getpid()
+
+    def call() -> None:
+        # A forked child, such as a data loader's worker, inherits the hook but not the threads.
+        if os.getpid() == process and (alive := reference()) is not None:
+            alive()
+
+    threading._register_atexit(call)  # type: ignore[attr-defined]

@@ -1,0 +1,88 @@
+"""What is public is permanent: a line here may be added, and never changed or removed."""
+
+import ast
+import dataclasses
+import inspect
+from pathlib import Path
+
+import pytest
+
+import distckpt
+
+SHARED = "storage_options=None, timeout=600, process_group=None, distributed=True"
+SIGNATURES = {
+    "CheckpointManager": (
+        "(root, state, *, format='auto', keep_last=None, keep_best=None, keep_every=None, metric=None, "
+        "mode='min', save_every=None, save_on_signals=(), async_save=False, reuse_unchanged=False, "
+        "mirror=None, on_resize='error', timeout=600, process_group=None, distributed=True, "
+        "storage_options=None, allow_pickle=False)"
+    ),
+    "CheckpointManager.save": "(self, step, metrics=None)",
+    "CheckpointManager.maybe_save": "(self, step, metrics=None)",
+    "CheckpointManager.resume": "(self, *, strict=True)",
+    "CheckpointManager.load": "(self, which='latest', *, only=None, strict=True)",
+    "CheckpointManager.checkpoints": "(self)",
+    "CheckpointManager.latest": "(self)",
+    "CheckpointManager.best": "(self)",
+    "CheckpointManager.wait": "(self)",
+    "CheckpointManager.close": "(self)",
+    "load": f"(path, state, *, only=None, strict=True, on_resize='error', allow_pickle=False, {SHARED})",
+    "read": "(path, *, only=None, allow_pickle=False, storage_options=None)",
+    "list_checkpoints": "(root, *, storage_options=None)",
+    "save_file": f"(obj, path, *, {SHARED})",
+    "PerRank": "(obj)",
+    "Replicated": "(obj)",
+    "ResumableLoader": (
+        "(dataset, batch_size, *, shuffle=False, seed=0, process_group=None, distributed=True, "
+        "**dataloader_options)"
+    ),
+}
+ERRORS = {
+    "CheckpointError": Exception,
+    "CheckpointPathError": ValueError,
+    "CheckpointNotFoundError": FileNotFoundError,
+    "CorruptCheckpointError": ValueError,
+    "StateMismatchError": ValueError,
+    "UnsupportedValueError": TypeError,
+    "StepConflictError": RuntimeError,
+    "StorageError": OSError,
+    "RankTimeoutError": TimeoutError,
+}
+
+
+def bare_signature(function):
+    signature = inspect.signature(function)
+    parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    return str(inspect.Signature(parameters))
+
+
+def test_the_public_names():
+    assert set(distckpt.__all__) == {
+        *ERRORS,
+        "Preempted",
+        "Checkpoint",
+        *(n for n in SIGNATURES if "." not in n),
+    }
+    methods = {f"CheckpointManager.{name}" for name in dir(distckpt.CheckpointManager) if name[0] != "_"}
+    assert methods == {name for name in SIGNATURES if "." in name}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_signatures(name):
+    owner, _, method = name.partition(".")
+    public = getattr(distckpt, owner)
+    assert bare_signature(getattr(public, method) if method else public) == SIGNATURES[name]
+
+
+def test_the_errors_bases():
+    for name, builtin in ERRORS.items():
+        assert issubclass(getattr(distckpt, name), builtin)
+        assert issubclass(getattr(distckpt, name), distckpt.CheckpointError)
+    assert issubclass(distckpt.Preempted, SystemExit)
+
+
+def test_the_records_fields():
+    assert {field.name for field in dataclasses.fields(distckpt.Checkpoint)} == {
+        *("step", "path", "metrics", "format", "world_size", "size_bytes", "created", "committed"),
+        *("missing", "unexpected", "mismatched"),
+    }
