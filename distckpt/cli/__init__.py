@@ -18,6 +18,7 @@ from distckpt.cli import terminal
 from distckpt.cli.commands import app
 from distckpt.cli.terminal import Status
 from distckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
+from distckpt.format.manifest import NewerFormatError
 
 # typer does not export this class, and has taken it from click or from its own copy, by version.
 _UsageError: Any = typer.BadParameter.__base__
@@ -25,7 +26,8 @@ _UsageError: Any = typer.BadParameter.__base__
 _REMEDIES = {
     r"Pass allow_pickle=True if you trust it.*": "Pass --allow-pickle if you trust it.",
     r"Load another step, or call resume\(\).*": "Choose another with --step; `distckpt ls` shows them.",
-    r"; resume\(\) is the call that accepts an empty root": "",
+    r"; [a-z ]*resume\(\)[a-z ]* an empty root": "",
+    r"; to load just this one, use distckpt\.load\(path, state\)": "",
     r"To load it anyway: distckpt\.load\((.*), state\)": r"To use it anyway, give its directory, \1",
 }
 """The library's advice to callers in Python, and what it is on the command line."""
@@ -54,8 +56,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _status_of(error: BaseException) -> Status:
-    from distckpt.format.manifest import NewerFormatError
-
     if isinstance(error, CorruptCheckpointError):
         return Status.BAD_CHECKPOINT
     if isinstance(error, StorageError | NewerFormatError) or not isinstance(error, CheckpointError):

@@ -27,7 +27,7 @@ def export(
     allow_pickle: bool,
     as_json: bool,
 ) -> int:
-    storage, dtype = places.directory(path), _dtype_name(dtype)
+    storage, dtype = places.source(path), _dtype_name(dtype)
 
     def write(entry: Entry) -> None:
         names = places.chosen_items(items, entry.open().index.items) if items else []

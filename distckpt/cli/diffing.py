@@ -34,7 +34,7 @@ class _Pair(NamedTuple):
 
 
 def run(first: str, second: str, steps: Sequence[str], wanted: Sequence[str], as_json: bool) -> int:
-    storages = [places.directory(first), places.directory(second)]
+    storages = [places.source(first), places.source(second)]
     if len(steps) > 2:
         raise typer.BadParameter("give it once for both roots, or twice: for A, then B.", param_hint="--step")
     chosen: list[str | None] = list(steps) if len(steps) == 2 else [steps[0] if steps else None] * 2

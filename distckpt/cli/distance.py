@@ -27,10 +27,14 @@ def distance(a: torch.Tensor, b: torch.Tensor) -> Distance:
         a.reshape(-1).split(_ELEMENTS_AT_ONCE), b.reshape(-1).split(_ELEMENTS_AT_ONCE), strict=True
     ):
         unequal = (_bytes(x) != _bytes(y)).view(len(x), -1).any(1) if x.dtype == y.dtype else None
+        near = (y - x).to(wide) if x.dtype == y.dtype == torch.int64 else None
         x, y = _widened(x, wide), _widened(y, wide)
         if unequal is None:
             unequal = (x != y) & ~(x.isnan() & y.isnan())
-        change = (y - x).abs().where(unequal, 0)  # equal infinities are no change
+        change = y - x
+        if near is not None:  # large integers that are close become equal as floats
+            change = near.where(change.abs() < 2**53, change)
+        change = change.abs().where(unequal, 0)  # equal infinities are no change
         elements += int(unequal.sum())
         largest = largest.maximum(change.max())
         moved = math.hypot(moved, change.norm())

@@ -23,7 +23,7 @@ Row = dict[str, Any]
 
 
 def run(path: str, step: str | None, wanted: Sequence[str], as_json: bool) -> int:
-    storage = places.directory(path)
+    storage = places.source(path)
     entry, items = with_checkpoint(storage, places.which(storage, step), partial(_read, wanted))
     if as_json:
         terminal.as_json(places.facts(entry) | {"items": items})

@@ -6,12 +6,12 @@ Nothing is decoded, so nothing is unpickled, and a malformed tree is only shown 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from distckpt.errors import CorruptCheckpointError
-from distckpt.format.index import Item, StoredTensor, Tree, copy_for
+from distckpt.format.index import Item, StoredTensor, StoredValue, Tree, copy_for
 
 _DEEPEST = 200
 _WIDEST = 72
@@ -32,7 +32,8 @@ class Leaf(NamedTuple):
 
 def ranks_of(item: Item) -> list[int]:
     """Rank 0, and the ranks that may see the item otherwise."""
-    varied = [copies for copies in (*item.fields.values(), *item.tensors.values()) if len(copies) > 1]
+    keys: list[Sequence[StoredValue | StoredTensor]] = [*item.fields.values(), *item.tensors.values()]
+    varied = [copies for copies in keys if len(copies) > 1]
     return sorted({0, *(rank for copies in varied for copy in copies for rank in copy.ranks or ())})
 
 
@@ -143,7 +144,8 @@ def _text(tree: Tree, depth: int) -> str:
     if (pairs := _pairs(tree)) is not None:
         shown = (f"{_text(key, depth + 1)}: {_text(value, depth + 1)}" for key, value in pairs)
         return "{" + ", ".join(islice(shown, _WIDEST)) + "}"
-    tag, body = next(iter(tree.items()), ("", None)) if isinstance(tree, dict) else ("", tree)
+    tag = next(iter(tree), "") if isinstance(tree, dict) else ""
+    body = tree.get(tag) if isinstance(tree, dict) else tree
     items = body if tag in _BRACKETS and isinstance(body, list) else _items(tree)
     if items is not None:
         opening, closing = _BRACKETS.get(tag, "[]")

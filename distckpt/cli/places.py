@@ -7,9 +7,9 @@ from typing import Any
 
 import typer
 
-from distckpt.catalog import Condition, Entry, is_checkpoint_directory
+from distckpt.catalog import Condition, Entry, examine, is_checkpoint_directory
 from distckpt.cli.terminal import Styled, json_number
-from distckpt.errors import CheckpointNotFoundError, CheckpointPathError
+from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, CorruptCheckpointError
 from distckpt.storage import Storage, open_directory
 from distckpt.timeline import Timeline
 
@@ -26,6 +26,16 @@ def directory(path: str) -> Storage:
         )
     if not storage.exists():
         raise CheckpointNotFoundError(f"{storage.url()} does not exist.")
+    return storage
+
+
+def source(path: str) -> Storage:
+    """A directory to take a checkpoint from."""
+    storage = directory(path)
+    if is_checkpoint_directory(storage) and examine(storage, "").condition is Condition.INCOMPLETE:
+        raise CorruptCheckpointError(
+            f"{storage.url()} is not complete. Give its root to get the newest checkpoint that is."
+        )
     return storage
 
 

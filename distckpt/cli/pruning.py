@@ -12,7 +12,7 @@ from typing import Any
 import typer
 
 from distckpt import pruning
-from distckpt.catalog import Catalog, Condition, Entry, examine, require_root
+from distckpt.catalog import Catalog, Condition, Entry, require_root
 from distckpt.checkpoint import describe_size
 from distckpt.cli import places, terminal
 from distckpt.cli.checking import Meter, check
@@ -24,7 +24,7 @@ from distckpt.policy.retention import Retention
 from distckpt.timeline import Timeline, merged
 
 _SETTLING_SECONDS = 1.0
-"""A save makes its directory, and only then the marker that tells it from a leftover."""
+"""A new save's directory comes before its marker, and another node's files may show after its manifest."""
 _ATTEMPTS = 20
 
 
@@ -109,6 +109,8 @@ def _plan(catalog: Catalog, overrides: Mapping[str, Any]) -> Plan:
             plan.spared[entry] = (
                 "the root has no good checkpoint, so this may be all that is left of the run."
             )
+        elif entry.lacks_files and entry.storage.syncs_late and entry in now.damaged_since(plan.kept[-1]):
+            plan.spared[entry] = "its files may still be on their way to this drive."
         elif lineage != recorded:
             # Even with the superseded ones gone from here, a mirror may still hold them.
             plan.spared[entry] = "it holds the only record of a rollback, until the run next saves."
@@ -122,7 +124,7 @@ def _retention(timeline: Timeline, overrides: Mapping[str, Any]) -> Retention:
     newest = timeline.live[-1].manifest if timeline.live else None
     if newest is None:
         return Retention()
-    given = {name: value or None for name, value in overrides.items() if value is not None}
+    given: dict[str, Any] = {name: value or None for name, value in overrides.items() if value is not None}
     metric = given.get("metric", newest.retention.metric)
     names = sorted({name for entry in timeline.live for name in entry.metrics})
     # With a mistyped metric, no checkpoint would be kept for being best.
@@ -135,21 +137,21 @@ def _retention(timeline: Timeline, overrides: Mapping[str, Any]) -> Retention:
 
 
 def _carry_out(catalog: Catalog, plan: Plan) -> list[Entry]:
-    if any(entry.condition is Condition.INCOMPLETE and not entry.markers for entry in plan.doomed):
+    if any(
+        each.lacks_files or (each.condition is Condition.INCOMPLETE and not each.markers)
+        for each in plan.doomed
+    ):
         time.sleep(_SETTLING_SECONDS)
-    return pruning.remove(catalog, places.in_order(plan.doomed), partial(_unchanged, plan))
+    return pruning.remove(catalog, places.in_order(plan.doomed), partial(_unchanged, catalog, plan))
 
 
 @contextmanager
-def _unchanged(plan: Plan, entry: Entry) -> Iterator[bool]:
+def _unchanged(catalog: Catalog, plan: Plan, entry: Entry) -> Iterator[bool]:
     """Beside a running job, a name may have come to mean another directory since the plan was made."""
-    now = examine(entry.storage, entry.name)
-    if now.condition is Condition.INCOMPLETE:
-        same = not is_being_written(now)
-    else:
-        same = entry.condition is not Condition.INCOMPLETE and now.save_id == entry.save_id
-    if not same or now.condition is Condition.NEWER:
-        plan.spared[entry] = "a running job has written to it."
+    catalog.recheck([entry.name])
+    now = catalog.entries[entry.name]
+    if (now.condition, now.save_id) != (entry.condition, entry.save_id) or is_being_written(now):
+        plan.spared[entry] = "a running job has changed it."
     yield entry not in plan.spared
 
 

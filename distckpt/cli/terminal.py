@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
+from distckpt.format.manifest import printable
+
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
@@ -32,13 +34,6 @@ class Styled(NamedTuple):
 
 
 Cell = str | Styled
-
-
-def printable(text: str) -> str:
-    """With escapes in place of control characters, line breaks, direction overrides and lone surrogates."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def say(*cells: Cell) -> None:
