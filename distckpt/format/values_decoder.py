@@ -135,7 +135,7 @@ class Decoder:
     def _scalar(self, body: Tree) -> Any:
         name, tree = _exactly(list, body)
         kind = NUMPY_SCALARS[name]
-        value = _exactly(_SCALAR_KINDS[np.dtype(kind).kind], self.decode(tree))
+        value: Any = _exactly(_SCALAR_KINDS[np.dtype(kind).kind], self.decode(tree))
         if type(value) is int and not np.iinfo(kind).min <= value <= np.iinfo(kind).max:
             raise ValueError(f"a number that {name} cannot hold")  # NumPy 1 would wrap it around
         return kind(value)
