@@ -53,7 +53,7 @@ class _ShardSurvey(Survey):
                 host: Any = self._on_host[shard]
                 members = list(_members(contents, module.rank * shard.numel(), shard.numel()))
                 self._note_unit(FlatUnit(host, host.detach(), members, lowest_rank=0))
-            module = module.module
+            module = module.module.module  # and through the wrapper that flattens
         return super()._visit(module, prefix)
 
 
