@@ -19,6 +19,7 @@ from distckpt.format.manifest import (
     MANIFEST,
     Manifest,
     NewerFormatError,
+    check_size,
     looks_sealed,
     parse,
     printable,
@@ -155,6 +156,7 @@ def _examine(storage: Storage, name: str) -> Entry:
     try:
         if MANIFEST not in files:
             raise MissingFileError
+        check_size(files[MANIFEST].size, url)
         manifest = read_manifest(storage.read(path, LARGEST_MANIFEST + 1), url)
     except NewerFormatError as error:
         return replace(entry, condition=Condition.NEWER, problem=str(error))

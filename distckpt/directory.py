@@ -34,12 +34,25 @@ class Draft:
         self._published = False
 
     def create(self, folders: Iterable[str]) -> None:
-        self.storage.make_directory(self.name)
         data = self._marker_bytes()
-        self.storage.write(join(self.name, self._marker), lambda: [data], len(data))
-        self.storage.sync_directory(self.name)
-        for folder in sorted(folders):
-            self.storage.make_directory(join(self.name, folder))
+
+        def mark() -> None:
+            self.storage.make_directory(self.name)
+            self.storage.write(join(self.name, self._marker), lambda: [data], len(data))
+
+        try:
+            mark()
+        except StorageError:
+            if self.name in self.storage.listing().directories:
+                raise
+            mark()  # while it was empty, a sweep may have taken it for a leftover
+        try:
+            self.storage.sync_directory(self.name)
+            for folder in sorted(folders):
+                self.storage.make_directory(join(self.name, folder))
+        except StorageError:
+            self.require_intact()
+            raise
         self._schedule_touch()
 
     def touch(self) -> None:
@@ -89,7 +102,8 @@ class Draft:
     def require_intact(self) -> None:
         """After a failed write: raise if the cause is that another job has swept the directory."""
         with suppress(StorageError):
-            if self._is_swept() and self.storage.exists():
+            # If the root is empty too, it is the storage that has gone, not a job that has come.
+            if self._is_swept() and self.storage.listing().directories:
                 raise self._conflict()
 
     def _is_swept(self) -> bool:

@@ -107,10 +107,14 @@ def looks_sealed(data: bytes) -> bool:
     return _SEAL.match(data) is not None
 
 
+def check_size(size: int, url: str) -> None:
+    if size > LARGEST_MANIFEST:
+        raise CorruptCheckpointError(f"{url} is larger than the limit of {LARGEST_MANIFEST >> 20} MiB.")
+
+
 def unseal(data: bytes, schema: type[T], url: str) -> T:
     """Check and parse what `seal` made. The seal and `format_version` stay the same in all versions."""
-    if len(data) > LARGEST_MANIFEST:
-        raise CorruptCheckpointError(f"{url} is larger than the limit of {LARGEST_MANIFEST >> 20} MiB.")
+    check_size(len(data), url)
     match = _SEAL.match(data)
     if match is None or checksum(data[match.end() :]) != match[1].decode():
         raise CorruptCheckpointError(f"{url} {'does not match its checksum' if data else 'is empty'}.")
@@ -127,6 +131,8 @@ def read_manifest(data: bytes, url: str) -> Manifest:
     paths = {file.path for file in manifest.files}
     if len(paths) < len(manifest.files) or MANIFEST in paths:
         raise CorruptCheckpointError(f"{url} is malformed: it lists itself, or a file twice.")
+    if not 1 < manifest.created.year < 9999:  # it could not be shown in every time zone
+        raise CorruptCheckpointError(f"{url} is malformed: its date is out of range.")
     # It would disown every checkpoint that the run went on to save.
     if any(last >= manifest.sequence for _, last in manifest.superseded):
         raise CorruptCheckpointError(f"{url} is malformed: it supersedes commits that come after it.")

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from distckpt import CheckpointManager
 from distckpt.catalog import Condition, examine
+from distckpt.finding import survey
 from distckpt.storage import open_directory
 
 FORMATS = ("full", "sharded")
@@ -109,3 +110,7 @@ def leftovers(root, kept):
         extra |= {f"{name}/{path}" for path in files_in(Path(root, name)).keys() - listed}
         extra.remove(name)
     return sorted(extra)
+
+
+def damaged_in(root):
+    return [entry.problem for entry in survey(open_directory(root, None)).damaged]

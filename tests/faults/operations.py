@@ -1,8 +1,8 @@
 """Watching the system calls that a process makes below a directory, to fail or stop at any one of them."""
 
-import errno
 import os
 import threading
+import traceback
 from contextlib import contextmanager
 
 import pytest
@@ -75,4 +75,12 @@ def failing(code):
     return fail
 
 
-forbid = failing(errno.EROFS)
+def in_a_fork(function, *args):
+    """The exit status: 0 if `function` gives something true, else 1."""
+    if (pid := os.fork()) == 0:
+        try:
+            os._exit(not function(*args))
+        except BaseException:
+            traceback.print_exc()
+            os._exit(2)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

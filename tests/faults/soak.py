@@ -23,9 +23,7 @@ import torch.distributed as dist
 from torch.distributed import run as torchrun
 
 import distckpt
-from distckpt.finding import survey
-from distckpt.storage import open_directory
-from tests.faults.job import FORMATS, Job, leftovers
+from tests.faults.job import FORMATS, Job, damaged_in, leftovers
 from tests.faults.operations import READS, WRITES, At, watching
 
 OPERATIONS_IN_A_LIFE = 260
@@ -80,7 +78,7 @@ def live(directory, seed, kills):
 def _work(job, root, journal, life, rank, dice, last):
     step, version = job.resumed()
     journal.add("resumed", life, [step, version])
-    assert not survey(open_directory(root, None)).damaged
+    assert not damaged_in(root)
     for number in itertools.count():
         step += not step or dice.random() < 0.75  # else the step is replaced
         version = version % 16_000 + 1  # a float32 holds a thousand times that exactly
