@@ -117,7 +117,8 @@ def _show_item(item: Row, most: int | None) -> None:
     ):
         if rows:
             terminal.say()
-            terminal.table([f"{name}: {part}".lstrip(">"), *headings, "RANKS"], rows)
+            terminal.say(Styled(name, "bold"), f": {part}")
+            terminal.table(["KEY", *headings, "RANKS"], rows)
         if more := len(item[part]) - len(rows):
             terminal.say(Styled(f"and {more:,} more; --item {name} shows them all.", "dim"))
 

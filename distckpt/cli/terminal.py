@@ -118,7 +118,7 @@ def _folded(columns: list[tuple[list[Styled], bool]], widths: list[int]) -> Rend
     most = next((cap for cap in range(room, 0, -1) if sum(min(cap, each) for each in widths) <= room), 0)
     headings, *rows = zip(*([Text(*cell) for cell in cells] for cells, _ in columns), strict=True)
     grid = Table.grid(padding=(0, 2))
-    if most >= 16:
+    if most >= 12:
         for (_, right), width in zip(columns, widths, strict=True):
             grid.add_column(width=min(width, most), overflow="fold", justify="right" if right else "left")
         for row in (headings, *rows):

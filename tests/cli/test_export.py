@@ -109,7 +109,11 @@ def test_a_pt_export_is_a_sound_aligned_archive_with_ties(cli, tmp_path, monkeyp
     assert zipfile.ZipFile(tmp_path / "model.pt").testzip() is None
     for mmap in (False, True):
         loaded = torch.load(tmp_path / "model.pt", weights_only=True, mmap=mmap)
-        assert_same(loaded, weights)
+        assert list(loaded) == list(weights)
+        assert_same(loaded["nested"], weights["nested"])
+        for name in DTYPES:
+            assert loaded[name].dtype == weights[name].dtype
+            assert torch.equal(loaded[name].view(torch.uint8), weights[name].view(torch.uint8))
         assert loaded["tied"].data_ptr() == loaded["float32"].data_ptr()
         assert {loaded[name].data_ptr() % 64 for name in DTYPES} == {0}
 
