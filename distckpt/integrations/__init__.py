@@ -1,0 +1,1 @@
+"""Glue for other libraries. Each module imports its own, so none is imported here."""

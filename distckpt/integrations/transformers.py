@@ -1,0 +1,296 @@
+"""Sealed, verified and rotated checkpoints for the Hugging Face Trainer. See docs/trainer.md."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch.distributed as dist
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from distckpt import options, probe
+from distckpt.convert.foreign_folders import TRAINER_FOLDER, evaluated
+from distckpt.convert.foreign_seal import checksum_of, folder_name
+from distckpt.convert.foreign_source import Meter, Source, os_errors
+from distckpt.errors import CheckpointPathError
+from distckpt.finding import PathLike
+from distckpt.format.manifest import FileEntry
+from distckpt.integrations.trainer_output import Output, newest_good
+from distckpt.policy.retention import Retention
+from distckpt.runtime.failure import CHECKING_ARGUMENTS, name_ranks
+from distckpt.runtime.group import find_group
+from distckpt.runtime.ranks import Ranks, connected
+from distckpt.storage import Storage, open_directory, posix, require_directory
+from distckpt.storage.local import LocalStorage
+
+__all__ = ["CheckpointCallback", "latest_checkpoint"]
+
+logger = logging.getLogger("distckpt")
+
+
+def latest_checkpoint(output_dir: PathLike, *, timeout: float = 600, distributed: bool = True) -> str | None:
+    """The newest `checkpoint-N` folder that verifies, for `resume_from_checkpoint`; None in a new run.
+
+    Raises `CorruptCheckpointError` if there are checkpoints and none is good. Once there is a process
+    group, every rank calls it and rank 0 alone reads the files.
+    """
+    call = "latest_checkpoint()"
+    has_group = (dist.is_available() and dist.is_initialized()) or "torch_xla" in sys.modules
+    together = options.flag("distributed", distributed) and has_group
+    with connected(call, None, together, options.seconds(timeout)) as ranks, ranks.meeting(call):
+        newest: str | None = ranks.on_leader(
+            "verifying checkpoints", lambda: newest_good(_open(output_dir), ranks.progress), str | None
+        )
+    return newest
+
+
+class CheckpointCallback(TrainerCallback):
+    """Seals each folder that the Trainer saves, refuses a hollow one, and takes over rotation.
+
+    The options are those of `CheckpointManager`. `metric` is an evaluation metric, with or without `eval_`.
+    """
+
+    def __init__(
+        self,
+        *,
+        keep_last: int | None = None,
+        keep_best: int | None = None,
+        metric: str | None = None,
+        mode: Literal["min", "max"] = "min",
+    ) -> None:
+        self._retention = Retention(keep_last, keep_best, None, _with_prefix(metric), mode)
+        self._run: _Run | None = None
+
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        _check_arguments(args, self._retention)
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self.on_train_end(args, state, control)
+        _check_arguments(args, self._retention)
+        if state.is_hyper_param_search:
+            raise ValueError("CheckpointCallback cannot tell where a trial saves. Remove it for the search.")
+        self._run = _Run(args, state.global_step, self._retention)
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if self._run is not None:
+            self._run.withdraw()
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if self._run is not None and control.should_save and not control.should_evaluate:
+            self._run.announce(state.global_step, is_certain=True)
+
+    on_epoch_end = on_step_end
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        # With this strategy the Trainer makes up its mind only after the callbacks.
+        saves_if_best = args.save_strategy == "best"
+        if self._run is not None and (control.should_save or saves_if_best):
+            self._run.announce(state.global_step, is_certain=not saves_if_best)
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if self._run is not None:
+            self._run.seal(args, state)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.close()
+
+
+class _Run:
+    """One call of `train`. All ranks go through these methods together."""
+
+    def __init__(self, args: TrainingArguments, start: int, retention: Retention) -> None:
+        call, timeout = "trainer.train()", options.seconds(args.ddp_timeout)
+        self._retention = retention
+        self._announced: int | None = None
+        self._has_warned = False
+        self._ranks = ranks = Ranks(find_group(None, args.world_size > 1, timeout), timeout, call)
+        try:
+            with ranks.meeting(call):
+                with ranks.together(CHECKING_ARGUMENTS):
+                    self._storage = _open(args.output_dir or "", for_writing=True)
+                self._require_shared()
+                ranks.on_leader("looking at output_dir", lambda: self._begin(start))
+        except BaseException:
+            ranks.close()
+            raise
+
+    def announce(self, step: int, is_certain: bool) -> None:
+        if self._announced != step:
+            self._on_leader(f"announcing step {step}", lambda: self._output.announce(step, is_certain))
+            self._announced = step
+
+    def withdraw(self) -> None:
+        step, self._announced = self._announced, None
+        if step is not None and self._ranks.leads:
+            self._output.withdraw(step)
+
+    def seal(self, args: TrainingArguments, state: TrainerState) -> None:
+        ranks, step = self._ranks, state.global_step
+        self._announced = None
+        ranks.group.flush()
+        with ranks.meeting(f"sealing step {step}"):
+            share = ranks.scatter(
+                "checking the folder",
+                lambda: self._last_file(args, step),
+                lambda last: _dealt(
+                    self._output.files_to_seal(step, set(filter(None, last)), not args.save_only_model),
+                    ranks.size,
+                ),
+                (str, dict[str, int]),
+            )
+            ranks.decide(
+                "sealing",
+                lambda: self._entries(step, share),
+                lambda shares: self._output.seal(
+                    step,
+                    evaluated(state.log_history, step),
+                    ranks.size,
+                    [file for each in shares for file in each],
+                ),
+                (list[FileEntry], None),
+            )
+            ranks.on_leader(CHECKING_ARGUMENTS, lambda: self._check_metric(state))
+            ranks.on_leader("rotating", lambda: self._rotate(state))
+
+    def close(self) -> None:
+        self.withdraw()
+        self._ranks.close()
+
+    def _on_leader(self, doing: str, work: Callable[[], None]) -> None:
+        self._ranks.group.flush()
+        with self._ranks.meeting(doing):
+            self._ranks.on_leader(doing, work)
+
+    def _require_shared(self) -> None:
+        ranks, storage = self._ranks, self._storage
+
+        def require_all(shares: list[bool]) -> None:
+            probe.take_back(storage, name)
+            if apart := [rank for rank, sees in enumerate(shares) if not sees]:
+                raise CheckpointPathError(
+                    f"{name_ranks(apart)} cannot use rank 0's {storage.url()}. Each rank writes a part of a "
+                    "checkpoint and reads it to resume, so put output_dir on a file system that all share."
+                )
+
+        name = ranks.on_leader("creating output_dir", lambda: probe.leave(storage), str)
+        ranks.decide(
+            "looking for output_dir",
+            lambda: ranks.leads or probe.shares(storage, name, 5),
+            require_all,
+            (bool, None),
+        )
+
+    def _last_file(self, args: TrainingArguments, step: int) -> str:
+        """The last file that this rank wrote, which rank 0 may need a while to see."""
+        name = "rng_state.pth" if args.world_size <= 1 else f"rng_state_{args.process_index}.pth"
+        return name if name in self._storage.listing(folder_name(step)).files else ""
+
+    def _entries(self, step: int, share: dict[str, int]) -> list[FileEntry]:
+        source = Source(self._storage, folder_name(step), share, Meter(lambda *_: self._ranks.progress()))
+        entries = []
+        for path, size in share.items():
+            entries.append(FileEntry(path, size, checksum_of(source, path)))
+            _sync(source.url(path))
+        return entries
+
+    # What follows runs on rank 0.
+
+    def _begin(self, start: int) -> None:
+        self._output = Output(self._storage, start, self._ranks.progress)
+
+    def _check_metric(self, state: TrainerState) -> None:
+        metric, step = self._retention.metric, state.global_step
+        if not self._retention.keep_best or metric in (measured := evaluated(state.log_history, step)):
+            return
+        if measured and not any(metric in entry for entry in state.log_history):
+            raise ValueError(
+                f"CheckpointCallback's metric, {metric!r}, is not among those evaluated: {sorted(measured)}. "
+                f"Step {step} is sealed, and nothing was removed."
+            )
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "step %d was saved without being evaluated, so it cannot be among the best. "
+                "Make save_steps a multiple of eval_steps.",
+                step,
+            )
+
+    def _rotate(self, state: TrainerState) -> None:
+        spared = {state.global_step}
+        if best := TRAINER_FOLDER.fullmatch(os.path.basename(state.best_model_checkpoint or "")):
+            spared.add(int(best[1]))
+        removed = self._output.rotate(self._retention, spared)
+        gone = f"; removed {', '.join(removed)}" if removed else ""
+        logger.info("sealed %s%s", folder_name(state.global_step), gone)
+
+
+def _open(output_dir: PathLike, for_writing: bool = False) -> Storage:
+    storage = open_directory(output_dir)
+    if not isinstance(storage, LocalStorage):
+        raise CheckpointPathError(
+            f"{storage.url()} is a URL, and the Trainer uses local or mounted paths only."
+        )
+    if (
+        TRAINER_FOLDER.fullmatch(os.path.basename(storage.url()))
+        and "trainer_state.json" in storage.listing().files
+    ):
+        raise CheckpointPathError(f"{storage.url()} is one checkpoint. Give the output_dir that holds it.")
+    require_directory(storage, for_writing=for_writing)
+    return storage
+
+
+def _sync(path: str) -> None:
+    """The Trainer syncs nothing, and older folders are about to go on the strength of this one."""
+    with os_errors(path, "sync"), open(path, "rb") as file, posix.ignoring(posix.UNSUPPORTED | {errno.EBADF}):
+        os.fsync(file.fileno())
+
+
+def _with_prefix(metric: str | None) -> str | None:
+    return (
+        f"eval_{metric}" if isinstance(metric, str) and metric and not metric.startswith("eval_") else metric
+    )
+
+
+def _check_arguments(args: TrainingArguments, retention: Retention) -> None:
+    if (args.save_total_limit or 0) > 0:
+        raise ValueError(
+            "save_total_limit would delete old checkpoints before the new one is checked. "
+            f"Remove it, and pass keep_last={args.save_total_limit} to CheckpointCallback."
+        )
+    if not retention.keep_best:
+        return
+    if args.eval_strategy == "no":
+        raise ValueError("keep_best needs evaluations: set eval_strategy in TrainingArguments.")
+    if _with_prefix(args.metric_for_best_model) == retention.metric and args.greater_is_better != (
+        retention.mode == "max"
+    ):
+        raise ValueError(
+            f"mode={retention.mode!r} contradicts greater_is_better={args.greater_is_better} about "
+            f"{retention.metric!r}, and one of them would keep the worst checkpoints."
+        )
+
+
+def _dealt(sizes: dict[str, int], count: int) -> list[dict[str, int]]:
+    """The files shared out among the ranks, largest first."""
+    ordered = sorted(sizes.items(), key=lambda pair: -pair[1])
+    return [dict(ordered[rank::count]) for rank in range(count)]
