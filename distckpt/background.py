@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import threading
 from collections.abc import Callable
 
@@ -21,7 +20,6 @@ class Background:
         self._lock = threading.Lock()
         self._writing = False
         self._afterwards: Callable[[], None] = lambda: None
-        self._owner = os.getpid()
 
     def connect(self, ranks: Ranks) -> None:
         """Give it a channel of its own, so that the training thread can go on using the manager's."""
@@ -81,5 +79,5 @@ class Background:
             afterwards()
 
     def _at_exit(self) -> None:
-        if self._task is not None and os.getpid() == self._owner:
+        if self._task is not None:
             self._task.join()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from types import TracebackType
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import msgspec
 import torch.distributed as dist
@@ -16,7 +16,6 @@ from distckpt.checkpoint import Checkpoint
 from distckpt.choosing import RunChooser
 from distckpt.errors import CheckpointError
 from distckpt.finding import PathLike
-from distckpt.format.manifest import Format
 from distckpt.format.staging import Stage
 from distckpt.opening import open_run
 from distckpt.pacing import Pacer, evaluate
@@ -101,7 +100,7 @@ class CheckpointManager:
                     ranks,
                     [root] if mirror is None else [root, mirror],
                     storage_options,
-                    None if format == "auto" else cast(Format, format),
+                    None if format == "auto" else format,
                     self._retention,
                 )
             if async_save:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import logging
-import os
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from distckpt.catalog import Catalog, Entry
 from distckpt.errors import CheckpointError, CorruptCheckpointError, StepConflictError, StorageError
@@ -40,7 +40,7 @@ class Mirror:
         self.entries: list[Entry] = []
         """What the mirror held when last seen. Replaced, never changed, so any thread may read it."""
         self._replica = Replica(own_root, own_storage, retention, timeout)
-        self._timeout, self._owner = timeout, os.getpid()
+        self._timeout = timeout
         self._damage: dict[tuple[str, str], str] = {}
         self._last_progress = time.monotonic()
         own_storage.on_progress = self._progress
@@ -60,9 +60,20 @@ class Mirror:
     def start(self) -> None:
         self._thread.start()
 
-    def survey(self) -> None:
-        self.catalog.survey()
-        self.entries = list(self.catalog.entries.values())
+    def survey(self, check: Callable[[], None] = lambda: None) -> None:
+        """See what the mirror holds. One that hangs is an outage like any other, not the end of the job."""
+        catalog = self.catalog
+
+        def look() -> None:
+            check()
+            catalog.survey()
+
+        try:
+            _with_deadline(look, catalog.storage, self._timeout)
+        except StorageError:
+            self.catalog = Catalog(catalog.storage, catalog.failed_checksums)  # the look may yet go on
+            raise
+        self.entries = list(catalog.entries.values())
 
     def recheck(self, entry: Entry, damage: str | None) -> Entry:
         """Look at a copy afresh. One that a load has found damaged is copied again if the root has it."""
@@ -70,8 +81,9 @@ class Mirror:
             self.catalog.mark_damaged(entry, damage)
             self._damage[entry.name, entry.save_id] = damage
         self.catalog.recheck([entry.name])
-        self.entries = list(self.catalog.entries.values())
-        return self.catalog.entries[entry.name]
+        fresh = self.catalog.entries[entry.name]
+        self.entries = [fresh, *(each for each in self.entries if each.name != entry.name)]
+        return fresh
 
     def follow(self, local: Timeline, known: set[str], floor: int) -> None:
         """Bring the mirror up to date with `local`, in the background."""
@@ -123,8 +135,7 @@ class Mirror:
             self._thread.join(1)  # the next manager may be about to make the same copy
 
     def _at_exit(self) -> None:
-        if os.getpid() == self._owner:
-            self.close(finish=True)
+        self.close(finish=True)
 
     def _wait_for(self, goal: Goal, progress: Callable[[], None]) -> Exception | None:
         self._last_progress = time.monotonic()
@@ -192,3 +203,33 @@ class Mirror:
         if self._stopped:
             raise _Stopped
         self._last_progress = time.monotonic()
+
+
+def _with_deadline(work: Callable[[], object], storage: Storage, timeout: float) -> None:
+    """Run `work` until `storage` is silent for `timeout`, showing the other ranks meanwhile that we live."""
+    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+    beat, heard = storage.on_progress, time.monotonic()
+
+    def hear() -> None:
+        nonlocal heard
+        heard = time.monotonic()
+
+    def run() -> None:
+        try:
+            work()
+            outcome.put(None)
+        except Exception as error:
+            outcome.put(error)
+
+    storage.on_progress = hear
+    try:
+        threading.Thread(target=run, name="distckpt-survey", daemon=True).start()
+        while time.monotonic() - heard < timeout:
+            with suppress(queue.Empty):
+                if (error := outcome.get(timeout=min(0.1, timeout / 8))) is not None:
+                    raise error
+                return
+            beat()
+    finally:
+        storage.on_progress = beat
+    raise StorageError(f"{storage.url()} did not answer for {timeout:g} s.")

@@ -55,12 +55,12 @@ def open_run(
         require_directory(root, for_writing=True)
         require_root(root)
         probes.append(probe.leave(root))
-        _warn_of_late_sync(storages, retention)
+        _warn_of_late_sync(root, retention)
         mirror = None
         if len(storages) > 1:
             own_root, own_mirror = open_storages(locations, storage_options)
             mirror = Mirror(storages[1], own_root, own_mirror, retention, ranks.timeout)
-            _check_mirror(mirror, root, probes[0])
+            _check_mirror(mirror, root, probes[0], retention)
         run.history = History(root, retention, ranks.timeout, mirror)
         return probes[0], run.history.view()
 
@@ -111,30 +111,36 @@ def _takes(protocol: str, options: Mapping[str, Any]) -> bool:
     import fsspec  # slow, and local roots do without it
 
     classes = fsspec.get_filesystem_class(protocol).__mro__
-    return options.keys() <= {
-        name for each in classes for name in inspect.signature(each.__init__).parameters
-    }
+    constructors = [inspect.signature(vars(each)["__init__"]) for each in classes if "__init__" in vars(each)]
+    return options.keys() <= {name for each in constructors for name in each.parameters}
 
 
-def _check_mirror(mirror: Mirror, root: Storage, probe_name: str) -> None:
+def _check_mirror(mirror: Mirror, root: Storage, probe_name: str, retention: Retention) -> None:
     """A wrong path is an error, but an outage must not keep a job from starting."""
     storage = mirror.catalog.storage
-    try:
+
+    def check() -> None:
         require_directory(storage, for_writing=True)
         require_root(storage)
-        mirror.survey()
-        if probe_name in mirror.catalog.files:
+        if probe_name in storage.listing().files:
             raise CheckpointPathError(
                 f"the mirror {storage.url()} is the root {root.url()} itself. Put it on other storage."
             )
-        probe.take_back(storage, probe.leave(storage))
+        _warn_of_late_sync(storage, retention)
+        try:
+            probe.take_back(storage, probe.leave(storage))
+        except StorageError as error:  # it can still be resumed from
+            warn_of_outage(error.__cause__ or error)
+
+    try:
+        mirror.survey(check)
     except StorageError as error:
-        warn_of_outage(error.__cause__ if isinstance(error.__cause__, StorageError) else error)
+        warn_of_outage(error)
 
 
-def _warn_of_late_sync(storages: list[Storage], retention: Retention) -> None:
+def _warn_of_late_sync(storage: Storage, retention: Retention) -> None:
     prunes = retention.keep_last or retention.keep_best or retention.keep_every
-    if prunes and (retention.keep_last or 1) < 2 and any(each.syncs_late for each in storages):
+    if prunes and (retention.keep_last or 1) < 2 and storage.syncs_late:
         logger.warning(
             "Google Drive syncs late: if the machine is lost, the newest checkpoint may not have arrived "
             "while the one before it is already removed. Pass keep_last=2 or more."

@@ -216,6 +216,17 @@ def test_a_mirror_that_hangs_is_given_up_on_after_the_timeout(root, mirror, monk
         eventually(lambda: steps_in(mirror))
 
 
+def test_a_mirror_that_hangs_from_the_start_does_not_keep_the_job_from_training(root, mirror, monkeypatch):
+    def job(_):
+        intercept(monkeypatch, "stat", mirror, lambda *_: threading.Event().wait())
+        with pytest.raises(KeyboardInterrupt), Run(root, mirror=mirror, timeout=1.5) as run:
+            run.save(1)
+            raise KeyboardInterrupt
+
+    run_ranks(2, job)
+    assert steps_in(root) == [1]
+
+
 def test_a_copy_that_arrives_changed_is_never_committed(root, mirror, monkeypatch):
     def spoil(real, descriptor):
         real(descriptor)
