@@ -1,11 +1,21 @@
 """The one experiment that these tests repeat: does a resumed run go on as an uninterrupted one does?"""
 
+import torch
+
 import distckpt
 from distckpt import CheckpointManager
+from tests.support import models
 from tests.support.models import assert_same, train, whole
 from tests.support.ranks import run_alone, run_ranks
 
 FORMATS = ["full", "sharded"]
+
+
+def build(strategy="none", seed=0, **options):
+    """With a fused optimizer if possible: DTensor takes long over each operator that is new to it."""
+    if not strategy.endswith("tp"):
+        options.setdefault("optimizer", lambda model: torch.optim.AdamW(model.parameters(), 0.02, fused=True))
+    return models.build(strategy, seed, **options)
 
 
 def on(ranks, function):

@@ -20,8 +20,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import distckpt
 from distckpt import CheckpointManager, PerRank, Replicated, StateMismatchError, UnsupportedValueError
-from tests.state.harness import FORMATS, check_resume, load, on, save
-from tests.support.models import Net, assert_same, build, seed_all, train, whole
+from tests.state.harness import FORMATS, build, check_resume, load, on, save
+from tests.support.models import Net, assert_same, seed_all, train, whole
 
 
 def test_a_dict_is_restored_in_place_to_what_was_saved(tmp_path):

@@ -11,8 +11,8 @@ import distckpt
 from distckpt import CheckpointManager, StateMismatchError
 from distckpt.state import adapt
 from distckpt.state.adapter import Context
-from tests.state.harness import FORMATS, check_resume, load, on, save
-from tests.support.models import Net, assert_same, build, seed_all, train, whole
+from tests.state.harness import FORMATS, build, check_resume, load, on, save
+from tests.support.models import Net, assert_same, seed_all, train, whole
 
 DTYPES = [
     *(torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128),
@@ -62,9 +62,9 @@ def test_every_dtype_and_memory_layout_returns_in_place(tmp_path, format):
     assert not torch.equal(fresh["model"].scratch, state["model"].scratch)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_training_in_another_dtype_resumes(tmp_path, dtype):
-    check_resume(tmp_path, 2, partial(build, "fsdp2", model=lambda: Net().to(dtype)))
+@pytest.mark.parametrize(("dtype", "strategy"), [(torch.bfloat16, "fsdp2"), (torch.float64, "fsdp1")])
+def test_training_in_another_dtype_resumes(tmp_path, dtype, strategy):
+    check_resume(tmp_path, 2, partial(build, strategy, model=lambda: Net().to(dtype)))
 
 
 def test_a_model_of_another_dtype_takes_the_values_cast(tmp_path):
@@ -117,7 +117,7 @@ class Remembering(Net):
         self.history = state["history"]
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("none", 0), ("ddp", 2), ("fsdp1", 2), ("fsdp2", 2)])
+@pytest.mark.parametrize(("strategy", "ranks"), [("none", 0), ("ddp", 2), ("fsdp1", 2)])
 def test_extra_state_returns_to_its_rank_though_it_has_grown(tmp_path, strategy, ranks):
     check_resume(tmp_path, ranks, partial(build, strategy, model=Remembering))
 

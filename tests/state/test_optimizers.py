@@ -12,8 +12,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import distckpt
 from distckpt import Replicated, StateMismatchError
-from tests.state.harness import FORMATS, check_resume, load, on, save
-from tests.support.models import Net, assert_same, build, loss_of, seed_all, train, whole
+from tests.state.harness import FORMATS, build, check_resume, load, on, save
+from tests.support.models import Net, assert_same, loss_of, seed_all, train, whole
 
 SPECIAL = {"LBFGS", "Muon", "Optimizer", "SparseAdam"}
 ORDINARY = [name for name, kind in vars(optim).items() if isinstance(kind, type) and name not in SPECIAL]
@@ -103,7 +103,7 @@ def test_adafactor_resumes_under_fsdp2(tmp_path):
 
 
 def zero(model):
-    return grouped(partial(ZeroRedundancyOptimizer, optimizer_class=optim.AdamW))(model)
+    return grouped(partial(ZeroRedundancyOptimizer, optimizer_class=optim.AdamW), fused=True)(model)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -115,7 +115,7 @@ def test_zero_resumes_and_moves_to_other_wrappers_without_consolidating(tmp_path
         return whole(state)
 
     def read():
-        for strategy, optimizer in [("ddp", zero), ("fsdp2", grouped(optim.AdamW))]:
+        for strategy, optimizer in [("ddp", zero), ("fsdp2", grouped(optim.AdamW, fused=True))]:
             state = build(strategy, 7, optimizer=optimizer)
             load(tmp_path / "zero", state)
             assert_same(whole(state), saved)

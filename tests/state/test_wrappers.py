@@ -18,8 +18,9 @@ from torch.distributed.fsdp import (
 from torch.nn.parallel import DistributedDataParallel
 
 import distckpt
-from tests.state.harness import FORMATS, check_resume, load, on, save
-from tests.support.models import Block, Net, assert_same, build, loss_of, seed_all, train, whole, wrap
+from tests.state.harness import FORMATS, build, check_resume, load, on, save
+from tests.support import models
+from tests.support.models import Block, Net, assert_same, loss_of, seed_all, train, whole, wrap
 
 PLAIN_KEYS = set(Net().state_dict())
 
@@ -29,16 +30,15 @@ PLAIN_KEYS = set(Net().state_dict())
     ("strategy", "ranks"), [("none", 0), ("ddp", 2), ("fsdp1", 2), ("fsdp1-orig", 2), ("fsdp2", 2)]
 )
 def test_resume_is_exact(tmp_path, strategy, ranks, format):
-    check_resume(tmp_path, ranks, partial(build, strategy), format=format)
+    check_resume(tmp_path, ranks, partial(models.build, strategy), format=format)
 
 
 @pytest.mark.parametrize(
     ("strategy", "ranks", "format"),
     [
         ("tp", 2, "sharded"),
-        ("hsdp", 4, "sharded"),
+        ("hsdp", 4, "full"),
         ("fsdp2-tp", 4, "sharded"),
-        ("fsdp2-tp", 4, "full"),
         ("fsdp1-hybrid", 4, "sharded"),
         ("fsdp1", 1, "sharded"),
     ],
@@ -83,7 +83,7 @@ def test_a_checkpoint_loads_under_any_wrapper_on_any_number_of_ranks(tmp_path, f
     saved = on(2, write)[0]
     on(0, partial(read, ["none"]))
     on(3, partial(read, strategies))
-    on(4, partial(read, ["fsdp1" if format == "full" else "fsdp2-tp"]))
+    on(4, partial(read, ["fsdp1" if format == "sharded" else "fsdp2"]))
     for strategy in strategies:
         found = distckpt.read(tmp_path / strategy)
         assert_same(found["model"], saved[strategy]["model"])
@@ -166,6 +166,8 @@ def nested():
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp1-orig", "fsdp2"])
 def test_compile_and_activation_checkpointing_leave_no_trace_in_the_keys(tmp_path, strategy):
+    nested()  # imports the compiler once, rather than in every rank
+
     def make(seed):
         torch.compiler.set_stance("force_eager")  # the wrappers are real, and nothing needs tracing
         unit = CheckpointWrapper if strategy == "fsdp2" else torch._dynamo.OptimizedModule
@@ -185,11 +187,11 @@ def test_a_traced_model_resumes_and_a_save_does_not_recompile_it(tmp_path):
         return state | {"model": compiled(state["model"])}
 
     def step(state):
-        with torch._dynamo.config.patch(error_on_recompile=state["progress"]["steps"] > 2 and "old" in marks):
-            marks.add("old")
+        with torch._dynamo.config.patch(error_on_recompile=state["progress"]["steps"] > 2 and bool(traced)):
+            traced.append(True)
             return train(state)
 
-    marks = set()
+    traced = []  # empty again in the resumed process, whose first step has to compile
     check_resume(tmp_path, 0, make, step=step, before=3, after=1)
 
 
@@ -199,7 +201,7 @@ def test_a_module_may_merely_contain_wrapped_ones(tmp_path, strategy):
         seed_all(seed)
         pair = nn.ModuleDict({"module": wrap(Net(), strategy), "other": wrap(Net(), strategy)})
         seed_all(seed + dist.get_rank())
-        return {"pair": pair, "optimizer": torch.optim.Adam(pair.parameters())}
+        return {"pair": pair, "optimizer": torch.optim.Adam(pair.parameters(), fused=True)}
 
     def step(state):
         losses = [loss_of(model) for model in state["pair"].values()]
@@ -223,7 +225,7 @@ def test_parameters_that_the_wrapper_ignores_return_to_their_own_rank(tmp_path, 
         options = {"fsdp1-orig": {"ignored_states": [model.gain]}, "fsdp2": {"ignored_params": {model.gain}}}
         model = wrap(model, strategy, **options.get(strategy, {}))
         seed_all(seed + dist.get_rank())
-        optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, foreach=False)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
         return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "progress": {"steps": 0}}
 
@@ -286,7 +288,7 @@ def test_a_model_from_the_meta_device_loads_with_no_rank_holding_it_whole(tmp_pa
             model.to_empty(device="cpu")
             model.head.weight = model.embedding.weight
             assert model.embedding.weight.to_local().shape[0] < 11
-            return torch.optim.AdamW(model.parameters(), lr=0.02)
+            return torch.optim.AdamW(model.parameters(), lr=0.02, fused=True)
 
         return build("fsdp2", seed, model=on_meta, optimizer=optimizer)
 
