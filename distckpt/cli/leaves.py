@@ -15,7 +15,7 @@ from distckpt.format.index import Item, StoredTensor, StoredValue, Tree, copy_fo
 
 _DEEPEST = 200
 _WIDEST = 72
-_BRACKETS = {"tuple": "()", "set": "{}", "frozenset": "{}"}
+_BRACKETS = {"tuple": ("(", ")"), "set": ("{", "}"), "frozenset": ("{", "}")}
 
 
 class Leaf(NamedTuple):
@@ -148,7 +148,7 @@ def _text(tree: Tree, depth: int) -> str:
     body = tree.get(tag) if isinstance(tree, dict) else tree
     items = body if tag in _BRACKETS and isinstance(body, list) else _items(tree)
     if items is not None:
-        opening, closing = _BRACKETS.get(tag, "[]")
+        opening, closing = _BRACKETS.get(tag, ("[", "]"))
         return opening + ", ".join(_text(each, depth + 1) for each in items[:_WIDEST]) + closing
     match tag, body:
         case "pickle", _:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import torch
 
@@ -108,7 +107,7 @@ def _default_items(saved: Mapping[str, Item], format: str) -> list[str]:
 
 def _varies(item: Item) -> bool:
     """Buffers aside: rank 0's are the model's."""
-    return item.per_rank and max(map(len, chain(item.fields.values(), item.tensors.values()))) > 1
+    return item.per_rank and max([*map(len, item.fields.values()), *map(len, item.tensors.values())]) > 1
 
 
 def _destination(entry: Entry, out: str, format: str) -> tuple[Storage, str]:

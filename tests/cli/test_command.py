@@ -212,7 +212,7 @@ def test_import_reports_what_it_carried_over(cli, tmp_path):
     cli("import", tmp_path / "old.pt", tmp_path / "other", status=1)
 
 
-@pytest.mark.parametrize("place", ["memory", "s3"])
+@pytest.mark.parametrize("place", ["memory", pytest.param("s3", marks=pytest.mark.slow)])
 def test_every_command_works_on_a_url(cli, request, monkeypatch, place):
     protocol, place = place, request.getfixturevalue(place)
     monkeypatch.setitem(fsspec.config.conf, protocol, place.options)  # what FSSPEC_S3 sets
@@ -243,6 +243,7 @@ def test_help_ls_inspect_verify_and_prune_do_not_import_torch(sharded):
     assert python("-c", script, sharded, stdout=subprocess.DEVNULL).wait() == 0
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_and_an_ascii_locale_leave_the_status_true(tmp_path):
     root = run_of(tmp_path / "größe", {1: 1.0})
     reader, writer = os.pipe()

@@ -272,6 +272,13 @@ def test_a_write_is_retried_or_cleanly_refused(
         assert_weights(stock_load(out, format), trained[2]["model"])
 
 
+def test_export_says_when_it_takes_one_ranks_copy(cli, sharded, tmp_path):
+    run_ranks(2, lambda rank: save(tmp_path / "apart", {"model": {"w": torch.tensor(rank + 1)}}))
+    assert "this is rank 0's" in cli("export", tmp_path / "apart", tmp_path / "a.pt").out
+    assert torch.load(tmp_path / "a.pt")["w"] == 1
+    assert cli("export", sharded, tmp_path / "b.pt", "--json").json["notes"] == []
+
+
 def test_export_finds_the_model_or_asks_which(cli, tmp_path):
     net, ema = Net(), Net()
     cli("export", save(tmp_path / "one", {"net": net, "notes": {}}), tmp_path / "net.pt")

@@ -191,6 +191,7 @@ def test_prune_removes_a_link_and_not_what_it_points_to(cli, tmp_path):
     cli("verify", tmp_path / "archive")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rules", [{}, {"keep_last": 3}], ids=str)
 def test_commands_run_beside_a_job_that_saves_without_pause(cli, tmp_path, monkeypatch, rules):
     monkeypatch.setattr(pruning, "_SETTLING_SECONDS", 1.0)
