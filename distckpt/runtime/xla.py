@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import socket
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -27,7 +26,6 @@ from distckpt.runtime import xla_native as native
 from distckpt.runtime.group import Group
 
 _LOOPBACK = "127.0.0.1"
-_LINGER_SECONDS = 10
 _MESSAGE_BYTES = 512  # always the same, so that the exchange is compiled once
 _MOST_DRAWS = 20_000  # far more random operations than one step has
 
@@ -62,10 +60,7 @@ def find_group(timeout: float) -> Group | None:
         return Group(flush=flush) if os.environ.get("WORLD_SIZE", "").strip() in ("", "1") else None
     rank, size = found
     one_host = not xr.is_spmd() and xr.local_device_count() >= size
-    group = Group(rank, size, _open_store(rank, one_host, timeout), flush)
-    if rank == 0:
-        weakref.finalize(group, _linger, group.store).atexit = False
-    return group
+    return Group(rank, size, _open_store(rank, one_host, timeout), flush)
 
 
 def flush() -> None:
@@ -142,13 +137,6 @@ def _serve(one_host: bool, timeout: float) -> TCPStore:
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-
-
-def _linger(server: Store | None) -> None:
-    """Keep the server a little longer than its group, for ranks that are still taking their leave."""
-    keeper = threading.Timer(_LINGER_SECONDS, lambda: server)
-    keeper.daemon = True
-    keeper.start()
 
 
 def _own_address() -> str:

@@ -16,7 +16,14 @@ from pathlib import Path
 
 from tests.support.ranks import Outcome, run_alone, run_ranks
 
-DEADLINE = 100
+DEADLINE = 120
+QUICK_COMPILES = (
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_use_fusion_emitters=false",
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
+"""Compiling is most of these tests' time, and these cut it to a sixth."""
 
 
 class Backend:
@@ -75,7 +82,6 @@ class _Replica:
     def __call__(self, *_):
         import torch_xla.runtime as xr
 
-        signal.alarm(DEADLINE)  # the launcher's child would outlive a killed job
         rank = xr.global_ordinal()
         try:
             outcome = Outcome(value=self.function(rank, *self.args, **self.options), finished=True)
@@ -96,6 +102,9 @@ def _pickled(runner, *args):
 
 def _job(devices, function, args, options):
     os.environ["CPU_NUM_DEVICES"] = str(devices)
+    os.environ["XLA_FLAGS"] += " " + " ".join(QUICK_COMPILES)
+    # A launcher's children would outlive a job that is killed.
+    os.register_at_fork(after_in_child=lambda: signal.alarm(DEADLINE))
     return function(*args, **options)
 
 

@@ -20,6 +20,28 @@ def test_sharded_training_resumes_exactly(xla, tmp_path, layout, async_save):
     assert_same(xla.spmd(4, train, 0, root, layout=layout, seed=1), (2, expected))
 
 
+def bias_shardings(root, layout, save):
+    import torch_xla
+
+    state = build(0, layout=layout)
+    with distckpt.CheckpointManager(root, state) as manager:
+        if save:
+            train_step(state, 1)
+            manager.save(1)
+        else:
+            manager.load()
+    bias = state["model"].first.bias
+    tensors = (bias, state["optimizer"].state[bias]["exp_avg"])
+    return [torch_xla._XLAC._get_xla_sharding_spec(each) for each in tensors]
+
+
+def test_a_sharding_that_the_compiler_chose_returns_only_to_the_same_layout(xla, tmp_path):
+    chosen = xla.spmd(4, bias_shardings, tmp_path, (2, 2), True)
+    assert all("devices" in each for each in chosen)
+    assert xla.spmd(4, bias_shardings, tmp_path, (2, 2), False) == chosen
+    assert not any("devices" in each for each in xla.spmd(4, bias_shardings, tmp_path, (4, 1), False))
+
+
 def load_sharded(root, layout):
     import torch_xla
 
