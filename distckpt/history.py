@@ -43,6 +43,8 @@ class History:
         """The checkpoint in the root that the state last equalled."""
         self._pruning_unfinished = False
         self.catalog.survey()
+        self._old_probes = [name for name in self.catalog.files if name.startswith(PROBE_PREFIX)]
+        """Left by killed jobs. One that appears later may be that of a manager which is just starting."""
         self._accept()
 
     def local(self) -> Timeline:
@@ -202,7 +204,7 @@ class History:
             self._pruning_unfinished = len(removed) < len(doomed)
             pruning.clear_markers(catalog, self.local().live)
             with suppress(StorageError):
-                catalog.storage.remove([name for name in catalog.files if name.startswith(PROBE_PREFIX)])
+                catalog.storage.remove([name for name in self._old_probes if name in catalog.files])
         except StorageError as error:
             logger.warning("pruning failed; the next save tries again: %s", error)
             self.update_mirror()
