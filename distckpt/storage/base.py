@@ -6,7 +6,6 @@ retries passing faults itself, and raises `StorageError` for what remains. Nothi
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -25,10 +24,6 @@ Span = tuple[int, int]
 
 TEMPORARY_PREFIX = ".distckpt-tmp-"
 """How the name of a file starts while `publish` is writing it."""
-
-
-def temporary_name() -> str:
-    return TEMPORARY_PREFIX + os.urandom(8).hex()
 
 
 class MissingFileError(StorageError):
@@ -113,7 +108,10 @@ class Storage(ABC):
 
     @abstractmethod
     def publish(self, path: str, content: Content, size: int | None = None) -> None:
-        """Create or replace a file durably and in one step: readers see the old one or all of the new."""
+        """Create or replace a file durably and in one step: readers see the old one or all of the new.
+
+        It also removes the temporary files that killed writers have left in the same directory.
+        """
 
     @abstractmethod
     def duplicate(self, source: str, path: str) -> bool:

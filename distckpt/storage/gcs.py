@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from datetime import datetime
@@ -16,6 +17,7 @@ from google.auth.exceptions import TransportError
 from distckpt.storage.base import FileInfo
 from distckpt.storage.buffers import Body, Bytes, collect
 from distckpt.storage.objects import ObjectStorage, Page, Part, UploadLostError
+from distckpt.storage.remote import BUSY_STATUSES
 from distckpt.storage.retry import Fault, FaultError, Kind, diagnose
 
 _BINARY = {"Content-Type": "application/octet-stream"}
@@ -35,13 +37,16 @@ class GCSStorage(ObjectStorage):
     """A resumable upload takes its parts one after another, so speed comes from parallel files."""
 
     def _connect(self) -> Any:
-        return GCSFileSystem(**self._options | {"asynchronous": True, "skip_instance_cache": True})
+        client = GCSFileSystem(**self._options | {"asynchronous": True, "skip_instance_cache": True})
+        # gcsfs would close it at exit: before a background save has ended, and on the wrong loop.
+        client.close_session = lambda *_: None
+        return client
 
     def _judge(self, error: BaseException) -> Fault:
         fault = diagnose(error)
         status = error.status if isinstance(error, _RefusalError) else None
         token_just_expired = status == 401 and "Invalid Credentials" in fault.reason
-        busy = status in (408, 429, 500, 502, 503, 504) or token_just_expired
+        busy = status in BUSY_STATUSES or status == _CANCELLED or token_just_expired
         if (
             busy
             or isinstance(error, aiohttp.ClientError | TransportError)
@@ -60,8 +65,6 @@ class GCSStorage(ObjectStorage):
     ) -> tuple[aiohttp.ClientResponse, Bytes]:
         """One attempt. gcsfs's own requests retry for half a minute, and lose the status of an error."""
         client = self._client()
-        if client._session is not None and client._session.closed:
-            client._session = None  # gcsfs closes it at exit, before a background save has ended
         session = await client._set_session()
         length = {} if data is None else {"Content-Length": str(len(data))}
         with nullcontext() if data is None else Body(data) as sent:
@@ -77,7 +80,7 @@ class GCSStorage(ObjectStorage):
                 body = await collect(
                     reply.content.read, reply.content_length if reply.status == 206 else None
                 )
-        if reply.status >= 400 and reply.status != _CANCELLED:
+        if reply.status >= 400:
             raise _RefusalError(reply.status, bytes(body))
         return reply, body
 
@@ -151,12 +154,13 @@ class GCSStorage(ObjectStorage):
         try:
             return (await self._call("PUT", upload, _BINARY | span, part.data))[0]
         except _RefusalError as error:
-            if error.status in (404, 410):
+            if error.status in (404, 410, _CANCELLED):
                 raise UploadLostError from None
             raise
 
     async def _abort_upload(self, key: str, upload: str) -> None:
-        await self._call("DELETE", upload)
+        with suppress(_RefusalError):  # success, too, has the status of an error
+            await self._call("DELETE", upload)
 
     def _copy(self, source: str, path: str) -> None:
         url = f"/storage/v1/{self._address(self._key(source))}/rewriteTo/{self._address(self._key(path))}"
@@ -172,4 +176,6 @@ class GCSStorage(ObjectStorage):
 
 
 def _seconds(timestamp: str) -> float:
+    # Python 3.10 reads neither "Z" nor fractions of just any length.
+    timestamp = re.sub(r"(?<=\.)\d+", lambda digits: digits[0][:6].ljust(6, "0"), timestamp)
     return datetime.fromisoformat(timestamp.replace("Z", "+00:00")).timestamp()

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import fsspec
 
-from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span, temporary_name
-from distckpt.storage.remote import RemoteStorage, causes
+from distckpt.storage import temporaries
+from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span
+from distckpt.storage.remote import BUSY_STATUSES, RemoteStorage, causes
 from distckpt.storage.retry import NO_SAFE_REPLACE, Fault, FaultError, Kind, checked, diagnose
 from distckpt.storage.transfers import Budget, RangeReader
 
@@ -69,7 +70,7 @@ class FsspecStorage(RemoteStorage):
         for cause in causes(error):
             kind, reason = diagnose(cause)
             status = getattr(cause, "status", None) or getattr(cause, "status_code", None)
-            if status in (408, 429, 500, 502, 503, 504):
+            if status in BUSY_STATUSES or _is_connection_error(cause):
                 return Fault(Kind.PASSING, reason)
             if kind is not Kind.LASTING or status in (401, 403) or isinstance(cause, PermissionError):
                 return Fault(kind, reason)
@@ -160,12 +161,13 @@ class FsspecStorage(RemoteStorage):
             raise
 
     def publish(self, path: str, content: Content, size: int | None = None) -> None:
-        full = self._full(path)
+        full, directory = self._full(path), posixpath.dirname(path)
+        self._sweep(directory)
         # The inherited mv is a copy, after taking both names for patterns.
         move = "cp_file" if self._class.mv is fsspec.AbstractFileSystem.mv else "mv"
 
         def attempt() -> None:
-            temporary = self._full(posixpath.join(posixpath.dirname(path), temporary_name()))
+            temporary = self._full(posixpath.join(directory, temporaries.new_name()))
             try:
                 self._write(temporary, content, size)
                 self._progress()
@@ -180,6 +182,13 @@ class FsspecStorage(RemoteStorage):
             self._write(full, content, size)
 
         self._retry("write", path, attempt)
+
+    def _sweep(self, directory: str) -> None:
+        """Remove the temporary files of killed writers, if that works at the first attempt."""
+        with suppress(Exception):
+            for name, entry in self._entries(directory).items():
+                if temporaries.is_abandoned(name, _modified(entry)):
+                    self._call("rm_file", self._full(posixpath.join(directory, name)))
 
     def duplicate(self, source: str, path: str) -> bool:
         old, new = self._full(source), self._full(path)
@@ -253,6 +262,11 @@ class FsspecStorage(RemoteStorage):
 
     def _through_link(self, path: str) -> bool:
         return bool(path) and (self._is_link(path) or self._through_link(posixpath.dirname(path)))
+
+
+def _is_connection_error(error: BaseException) -> bool:
+    """aiohttp, requests and others each have their own class for it, and need not be installed."""
+    return any(each.__name__.endswith("ConnectionError") for each in type(error).__mro__)
 
 
 def _is_link(entry: Mapping[str, Any]) -> bool:

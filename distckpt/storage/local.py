@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import cached_property, partial
 
-from distckpt.storage import drive, posix
-from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span, temporary_name
+from distckpt.storage import drive, posix, temporaries
+from distckpt.storage.base import TEMPORARY_PREFIX, Content, FileInfo, Listing, Reader, Span
 from distckpt.storage.posix import ABSENT, UNSUPPORTED, ignoring
 from distckpt.storage.retry import NO_SAFE_REPLACE, FaultError, Kind, RetryingStorage, checked, diagnose
 
@@ -104,15 +104,26 @@ class LocalStorage(RetryingStorage):
         target = self.url(path)
         if self._retry("write", path, partial(posix.is_link, target)):
             target = os.path.realpath(target)
+        self._sweep(os.path.dirname(target))
         if not self._retry("write", path, partial(self._publish_by_rename, target, content, size)):
             with self._removed_on_failure(target):
                 self._retry("write", path, partial(self._write, target, content, size))
         # No progress is reported from here on: an error from it would deny what has happened.
         self._retry("sync", path, partial(posix.sync_directory, os.path.dirname(target)))
 
+    def _sweep(self, directory: str) -> None:
+        """Remove the temporary files of killed writers. They may hold the very space that we need."""
+        with suppress(OSError):
+            for name in os.listdir(directory):
+                if name.startswith(TEMPORARY_PREFIX):
+                    with suppress(OSError):
+                        file = os.path.join(directory, name)
+                        if temporaries.is_abandoned(name, os.lstat(file).st_mtime):
+                            self._unlink(file)
+
     def _publish_by_rename(self, target: str, content: Content, size: int | None) -> bool:
         """False, with nothing created, if there is no rename and no old file to protect."""
-        temporary = os.path.join(os.path.dirname(target), temporary_name())
+        temporary = os.path.join(os.path.dirname(target), temporaries.new_name())
         old = posix.status(target)
         # Created with the old permissions, so that a private file's content is never exposed.
         mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)

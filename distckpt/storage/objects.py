@@ -150,8 +150,14 @@ class ObjectStorage(RemoteStorage):
         return self._holds_anything(self._prefix("")) or not self._names
 
     def _holds_anything(self, prefix: str) -> bool:
-        page = self._ask("reach", "", self._list, prefix, False, 1, None)
-        return bool(page.objects or page.prefixes)
+        # A page may be empty and not the last, as where pruning has left many delete markers.
+        token = None
+        while True:
+            page = self._ask("reach", "", self._list, prefix, False, PAGE_KEYS if token else 1, token)
+            if page.objects or page.prefixes:
+                return True
+            if not (token := page.next):
+                return False
 
     def listing(self, path: str = "") -> Listing:
         found, skip = Listing([], []), len(self._prefix(path))

@@ -8,6 +8,8 @@ from typing import Any
 from distckpt.storage.credentials import redact, without_credentials
 from distckpt.storage.retry import Fault, RetryingStorage, checked, diagnose
 
+BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+
 
 class RemoteStorage(RetryingStorage):
     def __init__(self, protocol: str, path: str, options: Mapping[str, Any]) -> None:

@@ -105,10 +105,19 @@ class S3Storage(ObjectStorage):
         except OSError as error:
             if _code(error) == "InvalidRange":
                 return b""
+            if _code(error) == "AccessDenied" and await self._is_unlisted(key):
+                raise FaultError(Kind.MISSING, "no such file") from None
             raise
         with closing(reply["Body"]) as body:
             data = await collect(body.read, reply.get("ContentLength"))
         return data if "ContentRange" in reply else data[start:end]
+
+    async def _is_unlisted(self, key: str) -> bool:
+        """S3 may answer 403 for a missing key when we may list only part of the bucket."""
+        with suppress(OSError):
+            page = await self._list(key, True, 1, None)  # the key itself would come first
+            return key not in page.objects and bool(page.objects or not page.next)
+        return False
 
     async def _put(self, key: str, data: memoryview) -> None:
         await self._send("put_object", data, Key=key)
@@ -127,7 +136,13 @@ class S3Storage(ObjectStorage):
         return await self._send("upload_part", part.data, Key=key, UploadId=upload, PartNumber=part.number)
 
     async def _complete_upload(self, key: str, upload: str, receipts: list[Any]) -> None:
-        parts = [{"PartNumber": number, "ETag": reply["ETag"]} for number, reply in enumerate(receipts, 1)]
+        # An upload begun with a checksum algorithm is refused without each part's checksum.
+        algorithm = self._client().s3_additional_kwargs.get("ChecksumAlgorithm")
+        fields = ["ETag", f"Checksum{algorithm.upper()}"] if algorithm else ["ETag"]
+        parts = [
+            {"PartNumber": number} | {field: reply[field] for field in fields if field in reply}
+            for number, reply in enumerate(receipts, 1)
+        ]
         await self._call(
             "complete_multipart_upload", Key=key, UploadId=upload, MultipartUpload={"Parts": parts}
         )

@@ -1,6 +1,7 @@
 """fsspec file systems that have no backend of their own."""
 
 import os
+import socket
 import traceback
 
 import fsspec
@@ -122,3 +123,14 @@ def test_nothing_is_removed_through_a_link(server, tmp_path):
     server.remove(["step/model/file"])
     server.remove_directory("step")
     assert (os.listdir(tmp_path / "run"), os.listdir(tmp_path / "mine")) == ([], ["file"])
+
+
+def test_a_web_server_that_is_down_does_not_look_empty():
+    pytest.importorskip("aiohttp")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        storage = open_directory(f"http://127.0.0.1:{deaf.getsockname()[1]}/run")
+        for operation in (storage.exists, storage.listing, lambda: get(storage, "file")):
+            with pytest.raises(StorageError, match="Cannot connect") as caught:
+                operation()
+            assert not isinstance(caught.value, MissingFileError)

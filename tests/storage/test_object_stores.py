@@ -145,7 +145,9 @@ def test_a_lasting_outage_is_reported_after_a_bounded_number_of_requests(proxy, 
 def test_a_forbidden_store_fails_at_once_and_does_not_look_empty(proxy, storage):
     proxy.spoil(faults.refuse(403, "AccessDenied", "Access Denied"))
     assert_all_fail_as_storage_errors(storage, "Access Denied")
-    assert len(proxy.requests) <= len(operations(storage)) + 1
+    second_opinions = proxy.count("%2Ffile&")  # on S3, each of the two reads asks a listing too
+    assert second_opinions <= 2
+    assert len(proxy.requests) - second_opinions <= len(operations(storage)) + 1
 
 
 @on("s3", "gcs")
@@ -335,7 +337,8 @@ def test_a_wrong_secret_is_named_as_the_cause(place):
 @pytest.mark.slow
 def test_a_write_finishes_while_the_interpreter_exits(storage, place):
     program = f"""
-import atexit, sys
+import atexit, sys, fsspec.asyn
+fsspec.asyn.get_loop()  # as in a program that streams its data through fsspec
 from distckpt.storage import open_directory
 atexit.register(lambda: storage.publish("file", lambda: [bytes({LARGE})]))
 storage = open_directory({place.url!r}, {place.options!r})
@@ -375,3 +378,59 @@ def test_parallel_files_stay_within_the_memory_limit(place, monkeypatch):
         return peak() - before
 
     assert run_alone(growth) < 190 * MIB
+
+
+@on("s3", "gcs")
+def test_an_empty_page_that_is_not_the_last_does_not_make_a_root_absent(proxy, storage):
+    def empty_page(exchange):
+        s3 = "<R><IsTruncated>true</IsTruncated><NextContinuationToken>more</NextContinuationToken></R>"
+        exchange.reply(200, [], s3.encode() if "list-type" in exchange.path else b'{"nextPageToken": "more"}')
+
+    def next_page(exchange):
+        exchange.path = re.sub(r"&(continuation-token|pageToken)=more", "", exchange.path)
+        faults.pass_on(exchange)
+
+    put(storage, "file")
+    proxy.spoil(next_page, "=more")
+    proxy.spoil(empty_page)
+    assert storage.exists()
+
+
+@on("s3")
+def test_a_403_means_missing_only_if_a_listing_lacks_the_key(proxy, storage):
+    put(storage, "step/file")
+    proxy.spoil(faults.refuse(403, "AccessDenied"), "bytes=")
+    for name in ("step/fil", "step/other"):
+        with pytest.raises(MissingFileError):
+            get(storage, name)
+    with pytest.raises(StorageError, match="AccessDenied") as caught:
+        get(storage, "step/file")
+    assert not isinstance(caught.value, MissingFileError)
+
+
+@on("s3")
+@pytest.mark.parametrize("algorithm", [None, "SHA256"])
+def test_an_upload_is_completed_with_the_checksums_that_it_was_begun_with(proxy, place, algorithm):
+    completions = []
+
+    def answer_with_a_checksum(exchange):
+        status, headers, body = exchange.forward()
+        exchange.reply(status, [*headers, ("x-amz-checksum-sha256", "c3Vt")], body)
+
+    def record(exchange):
+        completions.append(exchange.body)
+        faults.pass_on(exchange)
+
+    proxy.spoil(answer_with_a_checksum, "partNumber")
+    proxy.spoil(record, "uploadId")
+    options = {"s3_additional_kwargs": {"ChecksumAlgorithm": algorithm}} if algorithm else {}
+    put(open_directory(place.url, place.options | options), "file", noise(LARGE))
+    assert completions[0].count(b"<ChecksumSHA256>") == (3 if algorithm else 0)
+
+
+@on("gcs")
+def test_a_cancelled_request_is_not_taken_for_a_success(proxy, storage):
+    proxy.spoil(faults.refuse(499), times=1)
+    put(storage, "file")
+    proxy.spoil(faults.refuse(499), times=1)
+    assert get(storage, "file") == b"data"
