@@ -26,11 +26,15 @@ _UsageError: Any = typer.BadParameter.__base__
 _REMEDIES = {
     r"Pass allow_pickle=True if you trust it.*": "Pass --allow-pickle if you trust it.",
     r"Load another step, or call resume\(\).*": "Choose another with --step; `distckpt ls` shows them.",
+    r"Give the manager metric=.*|Pass it in save\(metrics=.*": "Choose a step; `distckpt ls` shows them.",
     r"; [a-z ]*resume\(\)[a-z ]* an empty root": "",
     r"; to load just this one, use distckpt\.load\(path, state\)": "",
     r"To load it anyway: distckpt\.load\((.*), state\)": r"To use it anyway, give its directory, \1",
 }
-"""The library's advice to callers in Python, and what it is on the command line."""
+"""The library's advice to callers in Python, and what it is on the command line.
+
+The tests provoke each of these, and fail on any command whose error still names a Python call.
+"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -84,6 +84,8 @@ def export_checkpoint(
             notes.append(
                 f"{item} was saved with no transformers config; from_pretrained needs a {CONFIG} here."
             )
+    for file in output.files:  # any of them may be a link
+        _require_outside_checkpoints(entry, storage.url(file.name))
     size = export_files.write(storage, output, existing, force)
     if overflowed := list(outline.overflowed):
         others = f" and {len(overflowed) - 1} more" if len(overflowed) > 1 else ""
@@ -125,15 +127,19 @@ def _destination(entry: Entry, out: str, format: str) -> tuple[Storage, str]:
                 f"{storage.url()} is a file, lies under one or is named like one, but the format {format} is "
                 "a folder. Give a folder's name, or for one file a name that ends in .safetensors or .pt."
             ) from error
-    source, target = _resolved(entry.url), _resolved(storage.url(name))
+    _require_outside_checkpoints(entry, storage.url(name))
+    return storage, name
+
+
+def _require_outside_checkpoints(entry: Entry, url: str) -> None:
+    source, target = _resolved(entry.url), _resolved(url)
     root = source.rpartition("/")[0]
     beside = target.startswith(f"{root}/") and step_of(target[len(root) + 1 :].partition("/")[0]) is not None
     if beside or f"{target}/".startswith(f"{source}/"):
         raise CheckpointPathError(
-            f"{storage.url(name)} is in a checkpoint's directory, which is written once and pruned "
+            f"{url} is in a checkpoint's directory, which is written once and pruned "
             "as a whole. Export to another place."
         )
-    return storage, name
 
 
 def _resolved(url: str) -> str:

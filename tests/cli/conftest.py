@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from dataclasses import dataclass
 
@@ -38,6 +39,7 @@ def cli(capsys, monkeypatch):
         capsys.readouterr()
         result = Result(main([str(each) for each in arguments]), *capsys.readouterr())
         assert "Traceback" not in result.err, result.err
+        assert not re.search(r"\b(resume|load|save)\(|=True|metric=", result.err), "advice for Python"
         assert result.status == status, result
         return result
 

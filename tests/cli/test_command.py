@@ -87,7 +87,6 @@ def test_a_users_mistake_gets_status_2_and_one_message(cli, sharded, monkeypatch
     result = cli(*line.split(), status=2)
     assert message in result.err
     assert not result.out
-    assert not re.search(r"resume\(|distckpt\.load|=True", result.err)
     assert sorted(os.listdir()) == ["empty", "run"]
 
 
@@ -100,6 +99,12 @@ def test_a_bad_checkpoint_gets_status_1_and_advice_for_the_command_line(cli, tmp
         assert "Choose another with --step" in cli(command, root, *rest, status=1).err
         assert "is missing" in cli(command, at(root, 2), *rest, status=1).err
         assert "not complete" in cli(command, at(root, 3), *rest, status=1).err
+
+
+@pytest.mark.parametrize("metric", [None, "accuracy"])
+def test_a_root_with_no_best_checkpoint_says_what_to_type(cli, tmp_path, metric):
+    run_of(tmp_path, {1: 1.0}, metric=metric)
+    assert "Choose a step" in cli("inspect", tmp_path, "--step", "best", status=2).err
 
 
 def test_a_bug_is_not_reported_as_a_bad_checkpoint(monkeypatch, capsys):

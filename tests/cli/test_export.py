@@ -318,3 +318,21 @@ def test_export_refuses_wrong_places_even_with_force(cli, sharded, tmp_path):
         assert message in cli("export", sharded, out, "--force", status=2).err
     assert contents(sharded) == before
     assert (tmp_path / "file").read_text() == "mine"
+
+
+def test_force_writes_through_a_link_unless_it_leads_into_a_checkpoint(cli, tmp_path):
+    root = save(tmp_path / "run", {"model": {"w": torch.ones(3)}})
+    (tmp_path / "hf").mkdir()
+    link, behind = tmp_path / "hf" / "model.safetensors", tmp_path / "behind"
+    link.symlink_to(data_file(at(root, 1)))
+    before = contents(root)
+    assert "in a checkpoint's directory" in cli("export", root, link.parent, "--force", status=2).err
+    assert contents(root) == before
+
+    link.unlink()
+    link.symlink_to(behind)
+    behind.write_bytes(b"old")
+    cli("export", root, link.parent, status=2)
+    cli("export", root, link.parent, "--force")
+    assert link.is_symlink()
+    assert load_file(behind)["w"].tolist() == [1, 1, 1]

@@ -208,3 +208,14 @@ def test_commands_run_beside_a_job_that_saves_without_pause(cli, tmp_path, monke
     cli("prune", tmp_path, "--keep-last", 2)
     assert steps_in(tmp_path) == [29, 30]
     cli("verify", tmp_path)
+
+
+def test_another_metric_does_not_inherit_the_runs_mode(cli, tmp_path):
+    with CheckpointManager(tmp_path, {"model": {"w": 1}}, metric="loss") as manager:
+        for step, accuracy in enumerate([0.1, 0.9, 0.5], 1):
+            manager.save(step, {"loss": 1 / step, "accuracy": accuracy})
+    flags = "--keep-best", 1, "--metric", "accuracy"
+    assert "--mode max" in cli("prune", tmp_path, *flags, status=2).err
+    assert steps_in(tmp_path) == [1, 2, 3]
+    cli("prune", tmp_path, *flags, "--mode", "max")
+    assert steps_in(tmp_path) == [2, 3]
