@@ -113,10 +113,14 @@ def check(found: Found, allow_pickle: bool, to_read: list[str] | None = None) ->
         return check_dcp(source, "", deep=to_read is None, allow_pickle=allow_pickle)
     if not isinstance(kind, Kind):
         return Findings()
-    if SEAL in source.sizes:
+    if is_sealed := SEAL in source.sizes:
         findings = foreign_seal.verify(foreign_seal.examine(source, 0))
-        return findings if findings.problems else Findings(notes=["Every file matches the seal."])
-    return check_folder(source, kind, deep=True, allow_pickle=allow_pickle, to_read=to_read or ())
+        if findings.problems:
+            return findings
+        if to_read is None:
+            return Findings(notes=["Every file matches the seal."])
+    # A seal shows that the Trainer can resume, which it may do from files that an import cannot use.
+    return check_folder(source, kind, deep=not is_sealed, allow_pickle=allow_pickle, to_read=to_read or ())
 
 
 def _diagnose_part(folder: Folder, allow_pickle: bool) -> Diagnosis:

@@ -210,6 +210,7 @@ def _check_legacy(source: Source, path: str, allow_pickle: bool) -> Findings:
 def _check_safetensors(source: Source, path: str) -> tuple[Findings, set[str]]:
     """Also gives the names of its tensors."""
     size = source.sizes[path]
+    source.meter.advance(size)  # the header is all there is to check
     start = 8 + int.from_bytes(source.head(path, 8), "little")
     if size < start:
         return source.problem(path, f"The file is cut short, inside its header. {CUT_SHORT}"), set()

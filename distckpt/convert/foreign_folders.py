@@ -31,6 +31,11 @@ _PARTS = [
     (r"scaler\.pt", "scaler"),
     (r"custom_checkpoint_(?P<n>\d+)\.pkl", "custom"),
 ]
+# Where there are no such weights: the places that save hooks use, as those of diffusers do.
+_OTHER_WEIGHTS = re.compile(
+    r"(?P<folder>[\w-]+)/(?:(?:diffusion_pytorch_)?model\.safetensors(?:\.index\.json)?|pytorch_model\.bin)"
+    r"|pytorch_lora_weights\.safetensors"
+)
 _TRAINER_RNG = re.compile(r"rng_state(_\d+)?\.pth")
 _ACCELERATE_RNG = re.compile(r"random_states_\d+\.pkl")
 _RANK_WEIGHTS = re.compile(
@@ -91,6 +96,9 @@ def layout_of(paths: Iterable[str]) -> Layout:
             if layout.parts.setdefault(item, found[0]) != found[0]:
                 layout.spares.append(found[0])
     layout.rank_weights = any(map(_RANK_WEIGHTS.fullmatch, names))
+    if not layout.has_weights:
+        for found in filter(None, map(_OTHER_WEIGHTS.fullmatch, names)):
+            layout.parts.setdefault(f"model_{found['folder'] or 'lora'}", found[0])
     layout.has_optimizer = "optimizer" in layout.parts or any(map(_RANK_OPTIMIZER.fullmatch, names))
     return layout
 
@@ -149,7 +157,7 @@ def check_folder(
             source.forget(path)
         # Beside an engine's own files the Trainer may leave placeholders, and does not resume from those.
         is_copy = path in layout.spares or (layout.rank_weights and path.endswith(".safetensors"))
-        if is_copy and found.problems:
+        if is_copy and found.problems and path not in to_read:
             found = Findings(notes=[f"A copy that resuming does not need is unusable. {found.problems[0]}"])
         findings.add(found)
     return findings

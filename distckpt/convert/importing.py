@@ -169,6 +169,7 @@ def _read_part(source: Source, path: str, allow_pickle: bool) -> Any:
 
 def _note_rest(source: Source, layout: Layout, items: Items) -> None:
     used = {SEAL, *layout.parts.values(), *([_CONFIG] if "model" in layout.parts else [])}
+    entered = {path.partition("/")[0] for path in used}
     for path in layout.parts.values():
         if path.endswith(".index.json"):
             used.update(shards_listed(source, path).values())
@@ -177,8 +178,16 @@ def _note_rest(source: Source, layout: Layout, items: Items) -> None:
         folder, slash, _ = path.partition("/")
         if path not in used and folder + slash not in used:
             is_spare = path in layout.spares or folder + slash in layout.spares
-            rest.setdefault(folder + slash, "A second copy of an item." if is_spare else why_omitted(path))
+            rest.setdefault(
+                path if folder in entered else folder + slash,
+                "A second copy of an item." if is_spare else why_omitted(path),
+            )
     items.omitted += [Omitted(path, reason) for path, reason in rest.items()]
+    if _CONFIG in used and _CONFIG in source.sizes:
+        items.notes.append(
+            "The model's keys are those in its files. For some architectures transformers renames them while "
+            "loading: if a load reports the model's keys as missing, use from_pretrained and save from there."
+        )
     if any(item.startswith("adapter") for item in layout.parts):
         items.notes.append(
             "An adapter has PEFT's own keys and not the base model's weights. Load it with "

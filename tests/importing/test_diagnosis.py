@@ -1,3 +1,4 @@
+import collections
 import json
 import os
 import random
@@ -35,6 +36,29 @@ def test_a_sound_source_has_no_problems(tmp_path, make):
     assert any("no checksums" in note for note in diagnosis.notes) == (
         make in (safetensors_file, shard_folder)
     )
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_unusual_contents_are_not_taken_for_damage(tmp_path, protocol):
+    base = torch.arange(12.0)
+    tagged = torch.nn.Parameter(base.clone())
+    tagged.tag = {"a", "b"}
+    contents = {
+        "views": [base[3:], base.view(3, 4).T, base[:1].expand(5, 5), base[12:], torch.empty(0), tagged],
+        "kinds": [base.to(torch.float8_e4m3fn), base.to_sparse(), torch.tensor(1j)],
+        "objects": [torch.nn.LSTM(1, 1), collections.defaultdict(list, a=[1]), collections.deque([base])],
+    }
+    assert diagnose(torch_file(tmp_path, contents, pickle_protocol=protocol)).problems == []
+
+
+def test_weights_that_a_save_hook_put_in_a_folder_count(tmp_path):
+    (unet := tmp_path / "old" / "unet").mkdir(parents=True)
+    safetensors_file(unet).rename(unet / "diffusion_pytorch_model.safetensors")
+    (unet / "config.json").write_text("{}")
+    torch.save({}, unet.parent / "random_states_0.pkl")
+    report = import_checkpoint(unet.parent, tmp_path / "run")
+    assert_same(distckpt.read(tmp_path / "run"), {"model_unet": WEIGHTS})
+    assert [each.source for each in report.omitted] == ["random_states_0.pkl", "unet/config.json"]
 
 
 @pytest.mark.parametrize("name", ["rng_state.pth", "rng_state_3.pth", "random_states_1.pkl"])

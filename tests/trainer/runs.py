@@ -1,7 +1,9 @@
 """A real Trainer with a tiny GPT-2. transformers is imported once here, and each run is a forked process."""
 
+import gc
 import os
 import signal
+import tempfile
 
 import pytest
 import torch
@@ -22,13 +24,19 @@ def tiny_model(seed=0):
     return GPT2LMHeadModel(GPT2Config(**CONFIG, bos_token_id=0, eos_token_id=0))
 
 
+# The first save in a process builds tables for half a second. Forked runs inherit them.
+with tempfile.TemporaryDirectory() as scratch:
+    tiny_model().save_pretrained(scratch)
+
+
 def texts(low, high, count):
     tokens = torch.randint(low, high, (count, 6), generator=torch.Generator().manual_seed(low))
     return [{"input_ids": row, "labels": row} for row in tokens]
 
 
 def make_trainer(output_dir, callbacks=(), model=None, **arguments):
-    """It is evaluated on tokens that it never trains on, so its eval_loss gets worse with every step."""
+    """It is evaluated on labels that training never has, so its eval_loss gets worse with every step."""
+    gc.freeze()  # else the Trainer's collection walks, and copies, all that was inherited
     if dist.is_initialized():
         rank, size = str(dist.get_rank()), str(dist.get_world_size())
         os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
@@ -48,8 +56,8 @@ def make_trainer(output_dir, callbacks=(), model=None, **arguments):
     return Trainer(
         model=model or tiny_model(),
         args=TrainingArguments(str(output_dir), **defaults | arguments),
-        train_dataset=texts(1, 6, 64),
-        eval_dataset=texts(8, 16, 4),
+        train_dataset=texts(1, 3, 64),
+        eval_dataset=[row | {"labels": row["labels"] + 8} for row in texts(1, 3, 4)],
         callbacks=list(callbacks),
     )
 

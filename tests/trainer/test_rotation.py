@@ -8,8 +8,15 @@ import torch
 import xxhash
 from safetensors.torch import save_file
 
-from distckpt import CheckpointError, CheckpointPathError, CorruptCheckpointError, StepConflictError
+from distckpt import (
+    CheckpointError,
+    CheckpointPathError,
+    CorruptCheckpointError,
+    StepConflictError,
+    UnsupportedValueError,
+)
 from distckpt.convert.foreign import diagnose
+from distckpt.convert.importing import import_checkpoint
 from distckpt.integrations.trainer_output import Output
 from distckpt.policy.retention import Retention
 from distckpt.storage import open_directory
@@ -235,6 +242,17 @@ def as_sharded_fsdp(folder):
     for name, file in (("pytorch_model_fsdp_0", "model.safetensors"), ("optimizer_0", "optimizer.pt")):
         torch.distributed.checkpoint.save({"model": {"w": torch.ones(2)}}, checkpoint_id=f"{folder}/{name}")
         os.remove(f"{folder}/{file}")
+
+
+def test_zero_3s_placeholders_are_not_imported_as_weights(tmp_path):
+    alone(tmp_path / "old", {}, max_steps=2, before=[After(2, as_deepspeed)])
+    folder = tmp_path / "old" / "checkpoint-2"
+    with pytest.raises(CorruptCheckpointError, match="without their storage"):
+        import_checkpoint(folder, tmp_path / "run")
+    for name in (SEAL, "model.safetensors"):
+        (folder / name).unlink()
+    with pytest.raises(UnsupportedValueError, match="Consolidate"):
+        import_checkpoint(folder, tmp_path / "run")
 
 
 @pytest.mark.parametrize("layout", [as_deepspeed, as_sharded_fsdp])

@@ -55,11 +55,12 @@ def test_a_kill_in_mid_save_costs_only_that_save(tmp_path, plain, rank, file):
                 die()
 
         torch.save = half_save
-        train(tmp_path, {"keep_last": 1}, ddp_timeout=2)
+        train(tmp_path, {"keep_last": 1})
 
-    outcomes = try_ranks(2, job)
+    # Rank 1 sees at once that rank 0 has died. In the other case the launcher ends rank 0, as torchrun does.
+    outcomes = try_ranks(2, job, abandon=[0] * rank)
     assert outcomes[rank].exitcode == -9
-    assert isinstance(outcomes[1 - rank].error, RankTimeoutError)
+    assert rank == 1 or isinstance(outcomes[1].error, RankTimeoutError)
     assert steps(tmp_path) == [4, 6]
     assert [part.kind for part in diagnose(tmp_path).parts] == [
         "Trainer checkpoint, sealed",
