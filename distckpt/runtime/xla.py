@@ -13,13 +13,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-from torch._C._distributed_c10d import Store, TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from distckpt.errors import CheckpointError, RankTimeoutError
 from distckpt.runtime import xla_native as native
@@ -53,8 +54,8 @@ def find_group(timeout: float) -> Group | None:
     found = place()
     joined = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     if joined and (found is None or xr.is_spmd()):
-        assert dist.group.WORLD is not None
-        return Group(dist.get_rank(), dist.get_world_size(), dist.group.WORLD.get_group_store(), flush)
+        world: Any = dist.group.WORLD
+        return Group(dist.get_rank(), dist.get_world_size(), world.get_group_store(), flush)
     if found is None:
         # Several processes that know nothing of each other are refused by the caller.
         return Group(flush=flush) if os.environ.get("WORLD_SIZE", "").strip() in ("", "1") else None
@@ -104,7 +105,7 @@ def _draw() -> None:
     torch.empty((), device=torch_xla.device()).uniform_()  # only traced: nothing keeps the result
 
 
-def _open_store(rank: int, one_host: bool, timeout: float) -> Store:
+def _open_store(rank: int, one_host: bool, timeout: float) -> Any:
     server, message = None, ""
     if rank == 0:
         try:

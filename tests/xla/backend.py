@@ -91,8 +91,9 @@ class _Replica:
 
 
 def _import_once():
-    os.environ["USE_TORCH_XLA"] = "1"
-    for name in ("tests.conftest", "torch_xla.experimental.distributed_checkpoint", "accelerate", "distckpt"):
+    importlib.import_module("tests.conftest")
+    os.environ["USE_TORCH_XLA"] = "1"  # which that has just turned off, for accelerate in the other tests
+    for name in ("torch_xla.experimental.distributed_checkpoint", "accelerate", "distckpt"):
         importlib.import_module(name)
 
 

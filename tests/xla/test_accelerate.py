@@ -53,3 +53,4 @@ def execute_notebook(folder):
 def test_running_the_notebooks_cell_again_resumes(xla, tmp_path, devices):
     notebook.assert_resumed(*xla.alone(execute_notebook, tmp_path, devices=devices))
     assert distckpt.list_checkpoints(tmp_path / "resumed")[-1].world_size == devices
+    assert "xla" in distckpt.read(tmp_path / "resumed", only=["rng"])["rng"]

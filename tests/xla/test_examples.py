@@ -63,4 +63,5 @@ def test_the_trainer_resumes_exactly(xla, tmp_path, command, devices):
     (tmp_path / "resumed").mkdir()
     Path(halfway.path).rename(tmp_path / "resumed" / Path(halfway.path).name)
     assert train(tmp_path / "resumed")[0].created == halfway.created
+    assert "xla" in distckpt.read(tmp_path / "resumed", only=["rng"])["rng"]
     assert_same(*(distckpt.read(tmp_path / name, only=["model"]) for name in ("resumed", "straight")))
