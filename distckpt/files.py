@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -76,21 +77,29 @@ class _Tensors:
             self.shards = {key: each for key, each in self.shards.items() if each.sharing is Sharing.WRAPPED}
         synchronize([*self._plain, *(piece.data for each in self.shards.values() for piece in each.pieces)])
 
-    def _note(self, tensor: torch.Tensor, path: str, replaceable: bool) -> torch.Tensor:
+    def _note(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
         label = repr(path) if path else "the tensor"
-        if not (self._locator.is_spread(tensor) or _on_xla(tensor)):
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
-                if not tensor.is_quantized:
-                    shards_of(tensor, Sharing.COMPARED, label)
-                self._plain.append(tensor)
-        elif not replaceable:
-            raise UnsupportedValueError(
-                f"{label} is sharded or on XLA, inside a module. Pass its state_dict()."
-            )
+        if not self.is_elsewhere(tensor):
+            self.check(tensor, label)
+            self._plain.append(tensor)
         elif id(tensor) not in self.keys:
             key = self.keys[id(tensor)] = path if path not in self.shards else f"{path}#{len(self.shards)}"
             self.shards[key] = shards_of(tensor, Sharing.COMPARED, label)
         return tensor
+
+    def is_elsewhere(self, tensor: torch.Tensor) -> bool:
+        return self._locator.is_spread(tensor) or _on_xla(tensor)
+
+    def check(self, tensor: torch.Tensor, label: str = "a tensor inside an object") -> None:
+        """Refuse a tensor that torch.save would write without all of its values."""
+        if self.is_elsewhere(tensor):
+            raise UnsupportedValueError(
+                f"{label} is sharded or on XLA, and only those in dicts, lists and tuples can be gathered. "
+                "Pass the object's state_dict(), or a dict."
+            )
+        dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+        if dense and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            shards_of(tensor, Sharing.COMPARED, label)
 
 
 def _on_xla(tensor: torch.Tensor) -> bool:
@@ -106,23 +115,23 @@ def _write(obj: Any, found: _Tensors, whole: dict[str, Pieces], storage: Storage
 
     size = None
     if name.lower().endswith(".safetensors"):
-        content, size = safetensors_content(_specs(obj), lambda key: gathered(obj[key]))
+        content, size = safetensors_content(_specs(obj, found), lambda key: gathered(obj[key]))
     else:
         done: dict[int, torch.Tensor] = {}
 
-        def once(tensor: torch.Tensor, _path: str, _replaceable: bool) -> torch.Tensor:
+        def once(tensor: torch.Tensor, _path: str) -> torch.Tensor:
             if id(tensor) not in done:
                 done[id(tensor)] = gathered(tensor)
             return done[id(tensor)]
 
-        content = torch_content(_map_tensors(obj, "", once) if found.keys else obj)
+        content = torch_content(_map_tensors(obj, "", once) if found.keys else obj, found.check)
     storage.make_directory("")
     storage.publish(name, content, size)
 
 
-def _specs(obj: Any) -> dict[str, TensorSpec]:
+def _specs(obj: Any, found: _Tensors) -> dict[str, TensorSpec]:
     remedy = "Pass a state_dict(), or use a file name that ends in .pt."
-    if not isinstance(obj, Mapping):
+    if not isinstance(obj, dict | UserDict):
         raise UnsupportedValueError(
             f"safetensors holds a dict of tensors, not a {type(obj).__name__}. {remedy}"
         )
@@ -132,7 +141,7 @@ def _specs(obj: Any) -> dict[str, TensorSpec]:
                 f"safetensors holds only tensors under names, and {key!r} is a {type(value).__name__}. "
                 f"{remedy}"
             )
-        if not (Locator().is_spread(value) or _on_xla(value)):
+        if not found.is_elsewhere(value):
             shards_of(value, Sharing.COMPARED, repr(key))
     return {key: TensorSpec(value.dtype, tuple(value.size())) for key, value in obj.items()}
 
@@ -140,19 +149,16 @@ def _specs(obj: Any) -> dict[str, TensorSpec]:
 def _map_tensors(
     value: Any,
     path: str,
-    change: Callable[[torch.Tensor, str, bool], torch.Tensor],
+    change: Callable[[torch.Tensor, str], torch.Tensor],
     within: tuple[int, ...] = (),
 ) -> Any:
-    """A copy of nested containers with each tensor changed. Those in a module are shown, but stay."""
+    """A copy of nested containers with each tensor changed."""
     if isinstance(value, torch.Tensor):
-        return change(value, path, True)
+        return change(value, path)
     prefix, inside = f"{path}." if path else "", (*within, id(value))
     if id(value) in within:
         return value
-    if isinstance(value, torch.nn.Module):
-        for key, tensor in (*value.named_parameters(), *value.named_buffers()):
-            change(tensor, prefix + key, False)
-    elif isinstance(value, dict):
+    if isinstance(value, dict | UserDict):
         changed = {key: _map_tensors(each, f"{prefix}{key}", change, inside) for key, each in value.items()}
         if changed := {key: each for key, each in changed.items() if each is not value[key]}:
             value = copy.copy(value)

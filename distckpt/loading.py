@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
@@ -13,14 +14,14 @@ import msgspec
 
 from distckpt.catalog import Entry
 from distckpt.checkpoint import Checkpoint
-from distckpt.errors import CheckpointError, CorruptCheckpointError, StateMismatchError
+from distckpt.errors import CheckpointError, CorruptCheckpointError, StateMismatchError, StorageError
 from distckpt.format.manifest import MANIFEST, Manifest
 from distckpt.format.reader import CheckpointReader
 from distckpt.format.stored import StoredCheckpoint, join
 from distckpt.relay import RelayedSource, relaying
 from distckpt.runtime.ranks import Ranks, each_item
 from distckpt.state.adapter import Adapter, Restore
-from distckpt.storage import MissingFileError, Storage
+from distckpt.storage import Storage
 
 logger = logging.getLogger("distckpt")
 
@@ -29,12 +30,42 @@ _LISTED = 20
 _OVERWRITTEN = "The objects in `state` may be partly overwritten: load again before using them."
 
 
+class Spoilage:
+    """The items that a failed load may have left partly overwritten, until a later one has filled them."""
+
+    def __init__(self) -> None:
+        self._spared: dict[str, set[str]] = {}
+        """For each such item, the keys that no failed load had anything for."""
+
+    def begin(self, restores: Mapping[str, Restore]) -> None:
+        for name, restore in restores.items():
+            if restore.targets and name != _RNG:
+                self._spared[name] = self._spared.get(name, _unfilled(restore)) & _unfilled(restore)
+
+    def end(self, restores: Mapping[str, Restore]) -> None:
+        for name, restore in restores.items():
+            if _unfilled(restore) <= self._spared.get(name, set()):
+                self._spared.pop(name, None)
+
+    def require_none(self) -> None:
+        if self._spared:
+            raise CheckpointError(
+                f"a load that failed may have left {', '.join(map(repr, self._spared))} partly overwritten. "
+                "Load a checkpoint that has all of that, or build the objects and the manager again."
+            )
+
+
+def _unfilled(restore: Restore) -> set[str]:
+    return {*restore.missing, *restore.mismatched}
+
+
 @dataclass(frozen=True)
 class Request:
     adapters: Callable[[], dict[str, Adapter]]
     only: Collection[str] | None
     strict: bool
     on_resize: str
+    spoilage: Spoilage = field(default_factory=Spoilage)
 
 
 class Choice(msgspec.Struct):
@@ -83,6 +114,8 @@ def load(
     damage: str | None = None
     touched = False
     while True:
+        if damage is not None:
+            gc.collect()  # the last attempt's error still holds the optimizer state that it allocated
         with _overwriting(touched), ranks.meeting(call), reporting(ranks, storages):
             choice = ranks.on_leader("choosing a checkpoint", partial(chooser.next, damage), Choice | None)
             try:
@@ -90,6 +123,9 @@ def load(
             except CorruptCheckpointError as error:
                 damage, touched = str(error).partition("\n")[0], touched or _OVERWRITTEN in str(error)
                 continue
+            if touched:
+                with ranks.together("falling back"):
+                    request.spoilage.require_none()
             return loaded, ranks.on_leader("finishing", chooser.done, bytes)
 
 
@@ -119,10 +155,12 @@ def _load(ranks: Ranks, storage: Storage, choice: Choice, request: Request) -> C
             lambda findings: _judge(findings, saved_items, choice.record, request),
             (_Findings, _Report),
         )
+        request.spoilage.begin(restores)
         with _overwriting(), ranks.together("reading"):
             reader.fill({name: restore.targets for name, restore in restores.items()})
     with _overwriting(), ranks.together("restoring state"):
         each_item("restoring", restores, lambda _, restore: restore.apply())
+    request.spoilage.end(restores)
     return replace(choice.record, missing=missing, unexpected=unexpected, mismatched=mismatched)
 
 
@@ -130,7 +168,7 @@ def _open(ranks: Ranks, storage: Storage, choice: Choice) -> StoredCheckpoint:
     if ranks.leads:
         return StoredCheckpoint(storage, choice.name, choice.manifest)
     visible = False
-    with suppress(MissingFileError):
+    with suppress(StorageError):  # a rank that is denied the root has saved through rank 0, too
         visible = choice.manifest.save_id.encode() in storage.read(join(choice.name, MANIFEST), 4096)
     return StoredCheckpoint(RelayedSource(ranks, storage, visible), choice.name, choice.manifest)
 

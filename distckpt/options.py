@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from distckpt.checkpoint import Checkpoint
 from distckpt.runtime.failure import name_ranks
 
 T = TypeVar("T")
@@ -47,9 +49,11 @@ def step_number(step: Any) -> int:
 
 
 def which_checkpoint(which: Any) -> int | str:
-    if not isinstance(which, str):
+    if isinstance(which, Checkpoint):
+        return which.step
+    if not isinstance(which, str | os.PathLike):
         return step_number(which)
-    if (text := which.strip()).isdecimal():  # as it comes from a command line
+    if (text := str(which).strip()).isdecimal():  # as it comes from a command line
         return step_number(int(text))
     if text not in ("latest", "best"):
         raise ValueError(

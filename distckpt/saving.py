@@ -16,7 +16,7 @@ import msgspec
 from distckpt.catalog import Entry
 from distckpt.checkpoint import Checkpoint, describe_size
 from distckpt.directory import Draft
-from distckpt.errors import CheckpointError, StorageError
+from distckpt.errors import CheckpointError, RankTimeoutError, StorageError
 from distckpt.format import inventory
 from distckpt.format.inventory import Tensors
 from distckpt.format.manifest import FileEntry, Manifest
@@ -28,6 +28,7 @@ from distckpt.format.stored import StoredCheckpoint
 from distckpt.format.writer import CheckpointWriter
 from distckpt.gathering import Gathering
 from distckpt.history import History, new_save_id
+from distckpt.loading import reporting
 from distckpt.metrics import as_numbers, mean_over_ranks
 from distckpt.planning import Planner
 from distckpt.runtime.failure import CHECKING_ARGUMENTS
@@ -69,6 +70,7 @@ class Job:
     values: dict[str, bytes] = field(default_factory=dict)
     size: int = 0
     draft: Draft | None = None
+    reported: bool = False
     committed: bool = False
 
     def piece_lists(self) -> list[list[Piece]]:
@@ -102,12 +104,13 @@ class Saver:
             with ranks.together("collecting state"):
                 snapshot = _capture(adapters())
                 job.values = inventory.values(snapshot)
+                if not stage:
+                    every = (shards for item in snapshot.values() for shards in item.tensors.values())
+                    synchronize(piece.data for shards in every for piece in shards.pieces)
             job.owned, job.compared = self._planner.share_out(ranks, snapshot)
-            with ranks.together("copying state") if stage else nullcontext():
-                if stage:
+            if stage:
+                with ranks.together("copying state"):
                     stage.copy(job.piece_lists())
-                else:
-                    synchronize(piece.data for pieces in job.piece_lists() for piece in pieces)
         return job
 
     def store(self, ranks: Ranks, job: Job) -> Saved:
@@ -120,6 +123,7 @@ class Saver:
             )
             with _unless_swept(ranks, job):
                 files = self._write(ranks, job, destination)
+                job.reported = True
                 ranks.decide("committing", lambda: files, partial(self._commit, job), (list[FileEntry], None))
             job.committed = True
             return ranks.on_leader("pruning", lambda: self._conclude(job), Saved)
@@ -160,16 +164,15 @@ class Saver:
 
     @contextmanager
     def _cleaning_up(self, ranks: Ranks, job: Job) -> Iterator[None]:
-        self._storage.on_progress = ranks.progress
         try:
-            yield
+            with reporting(ranks, [self._storage]):
+                yield
         except BaseException:
-            self._storage.on_progress = ranks.on_beat = lambda: None
             if job.draft is not None:
                 self.history.abort(job.draft)
             raise
         finally:
-            self._storage.on_progress = ranks.on_beat = lambda: None
+            ranks.on_beat = lambda: None
 
     # What follows runs on rank 0.
 
@@ -182,6 +185,15 @@ class Saver:
         history = self.history
         history.check_step(step)
         live = history.timeline().live
+        metric = history.retention.metric
+        if metric and metrics and metric not in metrics and not any(metric in each.metrics for each in live):
+            logger.warning(
+                "metric=%r, but step %d has only %s, and no checkpoint has it: "
+                "none counts as best, or is kept as such.",
+                metric,
+                step,
+                ", ".join(map(repr, metrics)),
+            )
         path = self._storage.url(history.catalog.free_name(step))
         return _Announcement(new_save_id(), path, metrics, live[-1].step if live else None)
 
@@ -253,6 +265,8 @@ def _explained(job: Job) -> Iterator[None]:
         intact = job.announced.intact
         if job.committed:
             outcome = f"Step {job.step} was saved."
+        elif job.reported and isinstance(error, RankTimeoutError):
+            outcome = f"Step {job.step} may have been saved; resume() takes it if it was."
         else:
             outcome = f"Step {job.step} was not saved; " + (
                 "there is no earlier checkpoint." if intact is None else f"step {intact} is intact."

@@ -25,7 +25,8 @@ class _Window(ctypes.Array[ctypes.c_ubyte]):
 
 def is_flat(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory is on the host and holds exactly its elements, in order."""
-    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)  # a DTensor has no memory of its own
+    return plain and tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

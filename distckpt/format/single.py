@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import pickle
 import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, cast
+from types import SimpleNamespace
+from typing import IO, Any, cast
 
 import torch
 
@@ -41,12 +43,25 @@ def safetensors_content(
     return content, len(head) + sum(slot.size for slot in slots)
 
 
-def torch_content(obj: object) -> Content:
-    """What `torch.save` writes. It pushes bytes where storage pulls them, so it runs on a thread."""
+def torch_content(obj: object, check: Callable[[torch.Tensor], None]) -> Content:
+    """What `torch.save` writes. It pushes bytes where storage pulls them, so it runs on a thread.
+
+    `check` is shown every tensor, however deep in whatever object, and may refuse it.
+    """
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, value: object) -> Any:
+            if isinstance(value, torch.Tensor):
+                check(value)
+            return NotImplemented
+
+    pickling = SimpleNamespace(__name__="pickle", Pickler=Pickler)
 
     def content() -> Iterator[memoryview]:
         pipe = _Pipe()
-        saver = threading.Thread(target=pipe.fill, args=(obj,), name="distckpt-torch-save", daemon=True)
+        saver = threading.Thread(
+            target=pipe.fill, args=(obj, pickling), name="distckpt-torch-save", daemon=True
+        )
         saver.start()
         try:
             while isinstance(buffer := pipe.buffers.get(), memoryview):
@@ -55,6 +70,8 @@ def torch_content(obj: object) -> Content:
         finally:
             pipe.broken = True
             pipe.taken.release()
+        if isinstance(buffer, UnsupportedValueError):
+            raise buffer
         if buffer is not None:
             raise UnsupportedValueError(f"torch.save cannot save this object: {buffer!r}") from buffer
 
@@ -67,9 +84,9 @@ class _Pipe:
         self.taken = threading.Semaphore(0)
         self.broken = False
 
-    def fill(self, obj: object) -> None:
+    def fill(self, obj: object, pickling: Any) -> None:
         try:
-            torch.save(obj, cast(IO[bytes], self))
+            torch.save(obj, cast(IO[bytes], self), pickle_module=pickling)
             self.buffers.put(None)
         except Exception as error:
             self.buffers.put(error)

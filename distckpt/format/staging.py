@@ -9,56 +9,79 @@ import torch
 
 from distckpt.format.snapshot import Piece
 
-_ARENA = 256 << 20
 _ALIGNMENT = 64
+_SLACK = 64 << 20
 
 
 class Stage:
     def __init__(self) -> None:
-        self._signature: list[tuple[torch.Size, torch.dtype, bool]] = []
-        self._buffers: list[torch.Tensor] = []
+        self.release()
 
     def copy(self, piece_lists: Sequence[list[Piece]]) -> None:
         """Replace each piece, in its list, by a copy that is valid until the next call."""
         tensors = [piece.data for pieces in piece_lists for piece in pieces]
-        signature = [(tensor.shape, tensor.dtype, tensor.is_cpu) for tensor in tensors]
+        signature = [(tensor.shape, tensor.dtype) for tensor in tensors]
         with torch.inference_mode():
             if signature != self._signature:
-                self.release()
-                self._buffers, self._signature = _allocate(tensors), signature
+                self._buffers, self._signature = self._carve(tensors), signature
             _copy_all(self._buffers, tensors)
         copies = iter(self._buffers)
         for pieces in piece_lists:
             pieces[:] = [Piece(piece.offsets, next(copies)) for piece in pieces]
 
     def release(self) -> None:
-        self._signature, self._buffers = [], []
+        self._arenas: list[torch.Tensor] = []
+        self._buffers: list[torch.Tensor] = []
+        self._signature: list[tuple[torch.Size, torch.dtype]] = []
+
+    def _carve(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Cut buffers from the arenas, adding what is lacking and dropping what is left unused."""
+        sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
+        capacities, places = pack(sizes, [arena.shape[0] for arena in self._arenas])
+        pinned = any(_has_streams(tensor.device) for tensor in tensors)
+        arenas = self._arenas + [
+            torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            for capacity in capacities[len(self._arenas) :]
+        ]
+        self._arenas = [arenas[number] for number in sorted({number for number, _ in places})]
+        return [
+            arenas[number][start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            for tensor, (number, start) in zip(tensors, places, strict=True)
+        ]
 
 
-def _allocate(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Pack host buffers into arenas. torch rounds pinned memory up to a power of two, so they are such."""
-    pinned = any(tensor.is_cuda or tensor.is_xpu for tensor in tensors)
-    sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
+def pack(sizes: Sequence[int], existing: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
+    """The arenas' capacities, and each buffer's arena and start.
+
+    torch rounds pinned memory up to a power of two, so new arenas are the binary digits of what remains.
+    """
+    capacities, used = list(existing), [0] * len(existing)
     remaining = sum(sizes)
-    free: list[torch.Tensor] = []
-    buffers = {}
-    for number in sorted(range(len(tensors)), key=lambda number: -sizes[number]):
-        tensor, size = tensors[number], sizes[number]
-        arena = next((at for at, space in enumerate(free) if space.shape[0] >= size), len(free))
-        if arena == len(free):
-            capacity = 1 << (max(size, min(remaining, _ARENA), _ALIGNMENT) - 1).bit_length()
-            free.append(torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=pinned))
-        buffers[number] = free[arena][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-        free[arena] = free[arena][size:]
+    places = [(0, 0)] * len(sizes)
+    for at in sorted(range(len(sizes)), key=lambda at: -sizes[at]):
+        size = sizes[at]
+        number = next((n for n, capacity in enumerate(capacities) if used[n] + size <= capacity), len(used))
+        if number == len(used):
+            lacking = remaining - (sum(capacities) - sum(used))
+            digit = 1 << (max(lacking + min(lacking, _SLACK), _ALIGNMENT).bit_length() - 1)
+            capacities.append(max(digit, 1 << (size - 1).bit_length()))
+            used.append(0)
+        places[at] = number, used[number]
+        used[number] += size
         remaining -= size
-    return [buffers[number] for number in range(len(tensors))]
+    return capacities, places
+
+
+def _has_streams(device: torch.device) -> bool:
+    return device.type in ("cuda", "xpu")
 
 
 def _copy_all(buffers: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> None:
-    on_host: list[tuple[torch.Tensor, torch.Tensor]] = []
+    blocking: list[tuple[torch.Tensor, torch.Tensor]] = []
     on_device: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
     for buffer, tensor in zip(buffers, tensors, strict=True):
-        (on_host if tensor.is_cpu else on_device[tensor.device]).append((buffer, tensor))
+        aside = not tensor.is_cpu and _has_streams(tensor.device)
+        (on_device[tensor.device] if aside else blocking).append((buffer, tensor))
     streams = []
     for device, pairs in on_device.items():
         side = torch.Stream(device=device)
@@ -67,7 +90,7 @@ def _copy_all(buffers: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) 
             for buffer, tensor in pairs:
                 buffer.copy_(tensor, non_blocking=True)
         streams.append(side)
-    for buffer, tensor in on_host:
+    for buffer, tensor in blocking:
         buffer.copy_(tensor)
     for side in streams:
         side.synchronize()

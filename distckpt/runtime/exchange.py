@@ -6,7 +6,6 @@ same call. No count of calls has to match, so ranks that fell out of step agree 
 
 from __future__ import annotations
 
-import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,21 +13,17 @@ from collections.abc import Callable
 from distckpt.runtime.failure import Failure, blame, name_ranks, timed_out
 from distckpt.runtime.line import polls
 from distckpt.runtime.mailboxes import (
-    EVERY_RANK,
     FAREWELL_SECONDS,
     Mailboxes,
     Note,
     Parcel,
+    Reminder,
     Reply,
     absence,
 )
 
-logger = logging.getLogger("distckpt")
-
 Answer = Callable[[list[bytes]], list[bytes] | Failure]
 """Runs on rank 0: from every rank's offer to every rank's answer."""
-
-_WARN_AFTER_SECONDS = 60
 
 
 class Exchange(ABC):
@@ -36,6 +31,8 @@ class Exchange(ABC):
         self.boxes = boxes
         self.meeting = 0
         """Rank 0's number for the current meeting."""
+        self.lost: tuple[int, int] | None = None
+        """A meeting, and a rank that has already let a deadline pass in it."""
         self._beat = beat
 
     @abstractmethod
@@ -114,7 +111,7 @@ class Leader(Exchange):
         silent: list[int] = []
         awaited = set(self._answered)
         silence = _Silence(self.boxes.timeout)
-        warned = not opens
+        reminder = Reminder(label)
         for waited in polls(2):
             for rank, note in self.boxes.notes(awaited).items():
                 meeting = note.turn if opens else members[rank].meeting
@@ -126,16 +123,15 @@ class Leader(Exchange):
                     failures[rank] = _broke_off(note.reason, label)
                 elif note.farewell is not None:
                     failures[rank] = _farewell(note.farewell, label)
-                elif silence.exceeded(rank, note):
+                elif (self.meeting, rank) == self.lost or silence.exceeded(rank, note):
                     silent.append(rank)
                 else:
                     continue
                 awaited.remove(rank)
             if not awaited:
                 break
-            if not warned and waited > _WARN_AFTER_SECONDS:
-                warned = True
-                logger.warning("still waiting for %s to call %s. %s", name_ranks(awaited), label, EVERY_RANK)
+            if opens:
+                reminder.consider(waited, awaited)
             self._beat()
         return failures, silent
 

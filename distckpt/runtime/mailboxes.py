@@ -6,6 +6,7 @@ overwritten in place, so the store does not grow with the number of calls.
 
 from __future__ import annotations
 
+import logging
 import secrets
 import threading
 from collections.abc import Iterable, Mapping
@@ -20,6 +21,9 @@ from distckpt.runtime.failure import Failure, name_ranks
 from distckpt.runtime.group import Group
 from distckpt.runtime.line import LARGEST_VALUE, Line, delete, peek, polls, put
 
+logger = logging.getLogger("distckpt")
+
+REMIND_AFTER_SECONDS = 60.0
 _LOBBY = "distckpt/lobby"
 _INLINE = 4096
 FAREWELL_SECONDS = 2.0
@@ -62,6 +66,19 @@ def absence(ranks: Iterable[int], call: str, timeout: float) -> str:
 
 
 EVERY_RANK = "Every rank must call it, in the same order: do not put it under `if rank == 0`."
+_ALONE = " For one process to use it alone, pass distributed=False."
+
+
+class Reminder:
+    """Warns once of a long wait, as NCCL's watchdog may end the job before `timeout` does."""
+
+    def __init__(self, call: str) -> None:
+        self._call: str | None = call
+
+    def consider(self, waited: float, absent: Iterable[int]) -> None:
+        if self._call is not None and waited > REMIND_AFTER_SECONDS:
+            logger.warning("still waiting for %s to call %s. %s", name_ranks(absent), self._call, EVERY_RANK)
+            self._call = None
 
 
 class Mailboxes:
@@ -83,22 +100,23 @@ class Mailboxes:
         for rank in range(self.size):
             blank |= {self._key("note", rank): encode(Note()), self._key("reply", rank): encode(Reply())}
         self.line.run(lambda store: put(store, blank | {_LOBBY: self.space.encode()}))
-        absent = list(range(1, self.size))
+        absent, reminder = list(range(1, self.size)), Reminder(call)
         try:
             for waited in polls(2):
                 absent = [rank for rank, note in self.notes(absent).items() if not note.beat]
                 if not absent or waited > self.timeout:
                     break
+                reminder.consider(waited, absent)
         finally:
             self.line.run(lambda store: store.delete_key(_LOBBY), FAREWELL_SECONDS if absent else None)
-        verdict = absence(absent, call, self.timeout) if absent else "open"
+        verdict = absence(absent, call, self.timeout) + _ALONE if absent else "open"
         self.line.run(lambda store: store.set(self._key("door"), verdict))
         if absent:
             raise RankTimeoutError(verdict)
         return self.space
 
     def _join(self, call: str) -> str:
-        self.space, deadline = "", self.timeout
+        self.space, deadline, reminder = "", self.timeout, Reminder(call)
         for waited in polls(self.size):
             # Lobby first: once our door is open, the lobby may already announce the next namespace.
             announced = self.line.run(lambda store: peek(store, _LOBBY))
@@ -112,7 +130,9 @@ class Mailboxes:
                 self.post()
             elif waited > deadline:
                 break
-        raise RankTimeoutError(absence([0], call, self.timeout))
+            elif not self.space:
+                reminder.consider(waited, [0])
+        raise RankTimeoutError(absence([0], call, self.timeout) + _ALONE)
 
     def _key(self, *parts: object) -> str:
         return "/".join([self.space, *map(str, parts)])

@@ -144,6 +144,8 @@ class Ranks:
             if self.link is not None:
                 reason = Failure.of(error, f"calling {call}")
                 shared = isinstance(error, CheckpointError)
+                if shared:  # the lines after the cause tell how things stand on this rank
+                    reason = Failure(reason.kind, reason.message.partition("\n")[0])
                 with suppress(RankTimeoutError):
                     self.link.boxes.raise_alarm(self.link.meeting)
                     reason = blame({0: reason}) if self.leads and not shared else reason

@@ -76,6 +76,8 @@ def _answer(ranks: Ranks, line: Line, rank: int, ticket: str) -> bytes:
         if line.run(lambda store: store.check(keys)):
             break
         if waited > ranks.timeout:
+            assert ranks.link is not None
+            ranks.link.lost = ranks.link.meeting, rank
             raise RankTimeoutError(
                 f"rank {rank} sent none of its data for {ranks.timeout:g} s, and has died or hangs. "
                 "See its log."

@@ -11,7 +11,7 @@ import torch
 import distckpt
 from distckpt import CheckpointManager, StorageError
 from distckpt.format.snapshot import Piece
-from distckpt.format.staging import Stage
+from distckpt.format.staging import Stage, pack
 from tests.core.helpers import fails, names, raiser, steps
 from tests.core.test_coordination import on_data_writes
 from tests.support.models import assert_same, build, train, whole
@@ -157,3 +157,25 @@ def test_the_host_buffer_is_reused_until_the_state_changes_shape(device):
 
     assert staged(*state()) == staged(*state())
     assert len(staged(*state(), torch.rand(1000))) == 5
+
+
+def test_a_growing_tensor_does_not_move_the_others_in_the_host_buffer():
+    stage, addresses = Stage(), set()
+    for length in range(1, 200, 20):
+        pieces = [Piece((), torch.ones(100_000)), Piece((), torch.arange(length))]
+        stage.copy([pieces])
+        assert pieces[1].data.tolist() == list(range(length))
+        addresses.add(pieces[0].data.data_ptr())
+    assert len(addresses) == 1
+
+
+@pytest.mark.parametrize(
+    ("width", "inner", "layers", "words"), [(3584, 18944, 28, 152064), (768, 3072, 12, 50257)]
+)
+@pytest.mark.parametrize("itemsizes", [[2], [4, 4, 4]])
+def test_pinned_memory_exceeds_the_state_by_little(width, inner, layers, words, itemsizes):
+    layer = [width * inner] * 3 + [width * width] * 2 + [width * 512] * 2 + [width] * 2
+    sizes = [count * size for count in layer * layers + [width * words] * 2 for size in itemsizes]
+    capacities, _ = pack(sizes, [])
+    assert all(capacity.bit_count() == 1 for capacity in capacities)
+    assert sum(capacities) <= sum(sizes) + (256 << 20)

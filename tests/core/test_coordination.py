@@ -302,3 +302,49 @@ def test_ranks_that_met_through_a_file_can_checkpoint(tmp_path):
         return state["x"]["own"].unique().tolist()
 
     assert run_ranks(2, rank_main, process_group=False) == [[0], [1]]
+
+
+def test_a_long_wait_for_absent_ranks_is_explained_before_it_times_out(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(distckpt.runtime.mailboxes, "REMIND_AFTER_SECONDS", 0.05)
+
+    def rank_main(rank):
+        if rank == 0:
+            with pytest.raises(RankTimeoutError, match="distributed=False"):
+                distckpt.save_file({}, tmp_path / "a.pt", timeout=0.3)
+        dist.barrier()
+        return caplog.messages
+
+    (message,), _ = run_ranks(2, rank_main)
+    assert message.startswith("still waiting for rank 1 to call distckpt.save_file(). Every rank must")
+
+
+def test_a_commit_that_outlasts_the_timeout_is_not_denied(tmp_path):
+    def rank_main(rank):
+        def slow(real, *args):
+            time.sleep(1.5 * SHORT)
+            real(*args)
+
+        manager = CheckpointManager(tmp_path, {"x": {}}, timeout=SHORT)
+        intercept(pytest.MonkeyPatch(), "replace", tmp_path, slow)
+        with fails(RankTimeoutError) as failure:
+            manager.save(1)
+        return failure.message.splitlines()[1:]
+
+    assert run_ranks(2, rank_main) == [
+        ["Step 1 was saved."],
+        ["Step 1 may have been saved; resume() takes it if it was."],
+    ]
+
+
+def test_a_rank_that_is_denied_the_root_saves_and_resumes_through_rank_zero(tmp_path):
+    def rank_main(rank):
+        for name in ("open", "scandir", "mkdir") if rank else ():
+            intercept(pytest.MonkeyPatch(), name, tmp_path, refusal(errno.EACCES))
+        state = large_state(rank, 1)
+        with CheckpointManager(tmp_path, state) as manager:
+            manager.save(1)
+            state["x"]["own"].fill_(9)
+            manager.resume()
+        return state["x"]["own"].unique().tolist()
+
+    assert run_ranks(2, rank_main) == [[0], [1]]

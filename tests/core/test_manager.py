@@ -53,7 +53,14 @@ def test_load_takes_a_step_the_latest_or_the_best(tmp_path):
         for step, accuracy in [(1, 0.2), (2, 0.9), (3, 0.5)]:
             state["x"]["step"] = step
             manager.save(step, {"accuracy": accuracy})
-        for which, step in [(1, 1), ("best", 2), ("latest", 3), (np.int64(1), 1), ("2", 2)]:
+        for which, step in [
+            (1, 1),
+            ("best", 2),
+            ("latest", 3),
+            (np.int64(1), 1),
+            ("2", 2),
+            (manager.best(), 2),
+        ]:
             assert manager.load(which).step == state["x"]["step"] == step
         with pytest.raises(CheckpointNotFoundError, match=r"no step 7. It has 1, 2, 3"):
             manager.load(7)

@@ -2,8 +2,9 @@ import errno
 import os
 import re
 import signal
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -120,6 +121,7 @@ def freed():
     ("name", "make", "text"),
     [
         ("a.pt", freed, "'w' needs 16 bytes"),
+        ("a.pt", lambda: SimpleNamespace(**freed()), "inside an object needs 16 bytes"),
         ("a.pt", lambda: {"w": torch.ones(2, device="meta")}, "meta device"),
         ("a.pt", lambda: {"f": lambda: 0}, "torch.save cannot"),
         ("a.safetensors", lambda: {"epoch": 3}, "'epoch' is a int"),
@@ -158,3 +160,18 @@ def test_a_killed_save_file_leaves_the_old_file(tmp_path):
 
     assert try_ranks(1, rank_main)[0].exitcode == -signal.SIGKILL
     assert (tmp_path / "a.pt").read_text() == "old"
+
+
+def test_save_file_never_takes_a_shard_for_the_whole(tmp_path):
+    def rank_main(rank):
+        state = build("fsdp2")
+        weights = state["model"].state_dict()
+        for hidden in (SimpleNamespace(weights=weights), state["model"], state["optimizer"]):
+            with pytest.raises(UnsupportedValueError):
+                save_file(hidden, tmp_path / "hidden.pt")
+        save_file(UserDict(weights), tmp_path / "model.safetensors")
+        return whole(state)["model"]
+
+    expected = run_ranks(2, rank_main)[0]
+    assert names(tmp_path) == ["model.safetensors"]
+    assert_same(load_file(tmp_path / "model.safetensors"), expected)

@@ -180,3 +180,13 @@ class RunModel(RuleBasedStateMachine):
 
 TestRunModel = RunModel.TestCase
 TestRunModel.settings = settings(max_examples=40, stateful_step_count=25)
+
+
+def test_a_mistyped_metric_is_pointed_out_before_it_costs_the_best(tmp_path, caplog):
+    with CheckpointManager(tmp_path, {"x": {}}, keep_best=2, metric="val_loss") as manager:
+        manager.save(1, {"eval_loss": 0.1})
+        assert "metric='val_loss', but step 1 has only 'eval_loss'" in caplog.text
+        caplog.clear()
+        manager.save(2, {"val_loss": 0.1})
+        manager.save(3, {"train_loss": 0.1})
+    assert not caplog.text
