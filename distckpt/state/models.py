@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from distckpt.format.index import Dims
 from distckpt.state.shards import Locator
@@ -55,13 +56,13 @@ class Models:
             for key, parts in held.items()
         }
 
-    def sharded_like(self, key: str, shape: Dims) -> torch.Tensor | None:
-        """A DTensor parameter of this shape: the one that `key` ends in the name of, or else the first."""
-        fitting = self._dtensors.get(shape, {})
+    def parameter_like(self, key: str, shape: Dims) -> torch.Tensor | None:
+        """A parameter of this shape: the one that `key` ends in the name of, or else the first."""
+        fitting = self._by_shape.get(shape, {})
         words = key.split(".")
         names = (".".join(words[start:]) for start in range(len(words)))
         name = next((name for name in names if name in fitting), next(iter(fitting), None))
-        return None if name is None else fitting[name].detach()
+        return None if name is None else fitting[name]
 
     @cached_property
     def device(self) -> torch.device:
@@ -73,13 +74,14 @@ class Models:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
     @cached_property
-    def _dtensors(self) -> dict[Dims, dict[str, torch.Tensor]]:
+    def _by_shape(self) -> dict[Dims, dict[str, torch.Tensor]]:
+        """DTensors come first."""
         is_dtensor = Locator().is_dtensor
+        named = [pair for adapter in self.adapters.values() for pair in adapter.survey.parameters.items()]
         by_shape: dict[Dims, dict[str, torch.Tensor]] = {}
-        for adapter in self.adapters.values():
-            for name, parameter in adapter.survey.parameters.items():
-                if is_dtensor(parameter):
-                    by_shape.setdefault(tuple(parameter.shape), {}).setdefault(name, parameter)
+        for name, parameter in sorted(named, key=lambda pair: not is_dtensor(pair[1])):
+            if not (is_lazy(parameter) or parameter.is_meta):
+                by_shape.setdefault(tuple(parameter.shape), {}).setdefault(name, parameter)
         return by_shape
 
     @cached_property

@@ -14,20 +14,27 @@ from distckpt.state import torch_private
 from distckpt.state.flat_parameters import member_shards, run_of
 from distckpt.state.intake import Intake
 from distckpt.state.models import Part
-from distckpt.state.optimizer_fields import SavedOptimizer, top_tensors
+from distckpt.state.optimizer_fields import SavedOptimizer, group_options, top_tensors
 from distckpt.state.shards import Unusable, on_xla
+
+KERNEL_CHOICES = ("foreach", "fused", "capturable")
+"""Options that suit the device rather than describe the run. The loading script's count."""
+
+_COUNTERS = ("step", "mu_product")
+"""State that torch keeps on the CPU unless the kernel needs it. The device decides how it is rounded."""
 
 
 class StateTargets:
     """Reuses the tensors that the optimizer has, where they fit, so that a load takes no more memory."""
 
-    def __init__(self, intake: Intake, source: SavedOptimizer) -> None:
+    def __init__(self, intake: Intake, source: SavedOptimizer, optimizer: torch.optim.Optimizer) -> None:
         self._intake = intake
         self._source = source
+        self._counts_on_device = isinstance(optimizer, torch.optim.ASGD)
         self._reused: set[int] = set()
 
     def options(self, index: int, group: Mapping[str, Any]) -> dict[str, Any]:
-        """A tensor learning rate stays the same tensor, which a compiled or captured step holds."""
+        """A group's options as they will be. A tensor stays the same one, which a captured step holds."""
         names = top_tensors(self._source.groups[index])
 
         def place(key: str) -> torch.Tensor:
@@ -37,7 +44,12 @@ class StateTargets:
             like = live if isinstance(live, torch.Tensor) else group.get("lr")
             return self._intake.fresh(key, like.device if isinstance(like, torch.Tensor) else "cpu")
 
-        return self._source.options(index, place)
+        saved = group_options(self._source.options(index, place))
+        chosen = {key: group[key] for key in KERNEL_CHOICES if key in group}
+        if saved.get("capturable") is True and not any(p.is_cpu or on_xla(p) for p in group["params"]):
+            # torch.compile turns it on behind the script's back, but only in an optimizer without state.
+            chosen.pop("capturable", None)
+        return saved | chosen
 
     def states(
         self,
@@ -69,7 +81,14 @@ class StateTargets:
     ) -> torch.Tensor:
         intake, name = self._intake, names.get(key)
         dtype, shape = intake.spec(key)
-        if part.member is not None and shape == part.member.shape and name != "step":
+        if name in _COUNTERS and shape in ((), (1,)):
+            beside = self._counts_on_device or group.get("capturable") or group.get("fused")
+            old = live.get(name)
+            if beside and getattr(old, "device", None) != parameter.device:
+                old = None
+            tensor = self._reuse(key, old)
+            return intake.fresh(key, parameter.device if beside else "cpu") if tensor is None else tensor
+        if part.member is not None and shape == part.member.shape:
             label = name or key.rpartition(f"{part.name}.")[2]
             if label not in flat:
                 old = live.get(label)
@@ -81,10 +100,6 @@ class StateTargets:
             return flat[label]
         if (tensor := self._reuse(key, live.get(name))) is not None:
             return tensor
-        if name == "step":
-            return intake.fresh(
-                key, parameter.device if group.get("capturable") or group.get("fused") else "cpu"
-            )
         if is_lazy(parameter) or parameter.is_meta:
             return intake.fresh(key, "cpu" if parameter.is_meta else parameter.device)
         if shape == parameter.shape:

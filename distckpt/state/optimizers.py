@@ -31,14 +31,13 @@ from distckpt.state.optimizer_fields import (
     SavedOptimizer,
     group_options,
 )
-from distckpt.state.optimizer_targets import StateTargets
+from distckpt.state.optimizer_targets import KERNEL_CHOICES, StateTargets
 from distckpt.state.shards import Locator, Unusable
 from distckpt.state.stateful import StatefulAdapter
 
 logger = logging.getLogger("distckpt")
 
-_KERNEL_CHOICES = ("foreach", "fused", "capturable")
-"""Options that suit the device rather than describe the run. The loading script's count."""
+_STOCK = {name for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
 
 
 class Slot(NamedTuple):
@@ -119,7 +118,7 @@ class OptimizerAdapter(Adapter):
         if intake.mismatched:
             return intake.finish(lambda: None)
         source = SavedOptimizer(intake)
-        targets = StateTargets(intake, source)
+        targets = StateTargets(intake, source, self.local)
         options = {}
         for index, group in enumerate(self.optimizer.param_groups):
             if index not in source.groups:
@@ -127,7 +126,7 @@ class OptimizerAdapter(Adapter):
                 continue
             options[index] = targets.options(index, group)
             kind = source.fields.get(CLASS)
-            if kind != type(self.local).__name__ and _lacks_options(options[index], self.local, kind):
+            if kind != type(self.local).__name__ and _is_foreign(options[index], self.local, kind):
                 intake.targets.clear()
                 intake.misfit(CLASS, kind or "another optimizer", type(self.local).__name__)
                 return intake.finish(lambda: None)
@@ -140,7 +139,7 @@ class OptimizerAdapter(Adapter):
                 _bind_loose(intake, key, slot.parameter)
             fitting = [part for part in slot.parts if _fits(intake, source, slot, part)]
             if fitting and slot.ours:
-                group = self.optimizer.param_groups[slot.group]
+                group = options.get(slot.group) or self.optimizer.param_groups[slot.group]
                 live = self.local.state.get(slot.parameter, {})
                 states.append((slot, targets.states(slot.parameter, slot.parts, fitting, group, live)))
         intake.unclaimed = [key for key in source.fields if key not in claimed]
@@ -179,10 +178,7 @@ class OptimizerAdapter(Adapter):
         state = {key: own for key, own in (kept | loaded).items() if own}
         for index, saved in options.items():
             for optimizer in {self.optimizer, local}:
-                group = optimizer.param_groups[index]
-                group.update(
-                    group_options(saved) | {key: group[key] for key in _KERNEL_CHOICES if key in group}
-                )
+                optimizer.param_groups[index].update(saved)
         if torch_private.optimizer_has_own_loading(local):
             _load_state_dict(local, state, extra)
             if not converted:
@@ -269,9 +265,11 @@ def _name_by_position(intake: Intake, slots: list[Slot]) -> None:
         )
 
 
-def _lacks_options(saved: Mapping[str, Any], optimizer: Optimizer, kind: object) -> bool:
+def _is_foreign(saved: Mapping[str, Any], optimizer: Optimizer, kind: object) -> bool:
     """Whether an optimizer of another class, or of one that was not recorded, cannot stand for this one."""
-    lacking = optimizer.defaults.keys() - saved.keys() - {*_KERNEL_CHOICES, "differentiable", "maximize"}
+    if isinstance(kind, str) and (pair := {kind, type(optimizer).__name__}) <= _STOCK:
+        return pair != {"Adam", "AdamW"}  # Adamax, say, has Adam's options and another state
+    lacking = optimizer.defaults.keys() - saved.keys() - {*KERNEL_CHOICES, "differentiable", "maximize"}
     # A state dict from an older torch lacks options too, but has none that this optimizer does not know.
     unknown = saved.keys() - optimizer.param_groups[0].keys() - {"initial_lr"}
     return bool(lacking and (kind or unknown))

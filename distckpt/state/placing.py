@@ -85,8 +85,10 @@ class Placer:
     def _new(self, key: str) -> torch.Tensor:
         """For a tensor that the fresh object lacks, as an EMA may before its first update."""
         home, shape = self._intake.saved.notes.get(_HOME + key), self._intake.spec(key).shape
-        if home == _SHARDED and (parameter := self._models.sharded_like(key, shape)) is not None:
-            return self._like(key, parameter)
+        if home == _SHARDED and (parameter := self._models.parameter_like(key, shape)) is not None:
+            if not self._intake.locator.is_dtensor(parameter):
+                return self._intake.fresh(key, parameter.device)
+            return self._like(key, parameter.detach())
         return self._intake.fresh(key, self._models.device if home == _DEVICE else "cpu")
 
     def _like(self, key: str, other: torch.Tensor) -> torch.Tensor:

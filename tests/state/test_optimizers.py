@@ -11,9 +11,9 @@ from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import distckpt
-from distckpt import Replicated, StateMismatchError
+from distckpt import Replicated, StateMismatchError, UnsupportedValueError
 from tests.state.harness import FORMATS, build, check_resume, load, on, save
-from tests.support.models import Net, assert_same, loss_of, seed_all, train, whole
+from tests.support.models import Net, assert_same, loss_of, seed_all, train, whole, wrap
 
 SPECIAL = {"LBFGS", "Muon", "Optimizer", "SparseAdam"}
 ORDINARY = [name for name, kind in vars(optim).items() if isinstance(kind, type) and name not in SPECIAL]
@@ -343,6 +343,7 @@ def test_a_scheduler_a_scaler_and_an_ema_resume(tmp_path, name):
     ("other", "named"),
     [
         (grouped(optim.SGD), "saved AdamW, expected SGD"),
+        (grouped(optim.Adamax), "saved AdamW, expected Adamax"),
         (lambda model: optim.AdamW(model.parameters()), "in group 1"),
         (lambda model: grouped(optim.AdamW)(model.blocks), "embedding.weight"),
     ],
@@ -356,6 +357,16 @@ def test_another_optimizer_is_refused_and_left_untouched(tmp_path, other, named)
     with pytest.raises(StateMismatchError, match=named):
         load(tmp_path, fresh)
     assert_same(whole(fresh), before)
+
+
+def test_zero_with_overlap_is_refused(tmp_path):
+    def run():
+        model = wrap(Net(), "ddp")
+        zero = ZeroRedundancyOptimizer(model.parameters(), optim.Adam, overlap_with_ddp=True, lr=0.1)
+        with pytest.raises(UnsupportedValueError, match="overlap_with_ddp=False"):
+            save(tmp_path, {"model": model, "optimizer": zero})
+
+    on(2, run)
 
 
 def test_training_goes_on_after_a_load_in_inference_mode(tmp_path):

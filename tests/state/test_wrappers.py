@@ -9,12 +9,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper, checkpoint_wrapper
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     FullyShardedDataParallel,
     MixedPrecision,
     MixedPrecisionPolicy,
     ShardingStrategy,
 )
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import distckpt
@@ -293,6 +295,19 @@ def test_a_model_from_the_meta_device_loads_with_no_rank_holding_it_whole(tmp_pa
         return build("fsdp2", seed, model=on_meta, optimizer=optimizer)
 
     check_resume(tmp_path, 2, make)
+
+
+def test_fsdp1_over_tensor_parallelism_is_refused(tmp_path):
+    def run():
+        mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
+        block = parallelize_module(Block(), mesh["tensor"], {"up": ColwiseParallel()})
+        model = FullyShardedDataParallel(
+            block, device_id=torch.device("cpu"), device_mesh=mesh["data"], use_orig_params=True
+        )
+        with pytest.raises(distckpt.UnsupportedValueError, match=r"up\.weight.*Use fully_shard"):
+            save(tmp_path, {"model": model})
+
+    on(2, run)
 
 
 def test_fsdp1_keeps_the_values_of_channels_last_parameters(tmp_path):
