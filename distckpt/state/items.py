@@ -6,6 +6,7 @@ import importlib
 import re
 import sys
 import unicodedata
+import warnings
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
@@ -118,8 +119,28 @@ def _adapter(name: str, obj: Any, context: Context, models: Models) -> Adapter:
     ):
         return StatefulAdapter(name, obj, context, models)
     if isinstance(obj, MutableMapping):
+        _check_not_stale(name, obj)
         return DictAdapter(name, obj, context, models)
     raise UnsupportedValueError(f"state[{name!r}] {_remedy(name, obj)}")
+
+
+def _check_not_stale(name: str, obj: Mapping[Any, Any]) -> None:
+    """Catch the habit from torch.save of passing state dicts. A module's is safe: it shares the memory."""
+
+    def text(owner: str) -> str:
+        return (
+            f"state[{name!r}] is what {owner}.state_dict() returned: a copy that training does not keep up "
+            f"to date, and that a load cannot hand back to the {owner}. Pass the {owner} itself."
+        )
+
+    match dict(obj):
+        case {"state": _, "param_groups": [{"params": [int(), *_]}, *_]}:
+            raise UnsupportedValueError(text("optimizer"))
+        # `read` gives an optimizer with names for numbers, but these two just as they are here.
+        case {"last_epoch": _, "_last_lr": _}:
+            warnings.warn(text("scheduler"), stacklevel=1)
+        case {"scale": _, "_growth_tracker": _}:
+            warnings.warn(text("scaler"), stacklevel=1)
 
 
 def _remedy(name: str, obj: Any) -> str:

@@ -229,12 +229,20 @@ def quantized():
         return torch.quantize_per_tensor(torch.rand(2), 0.1, 0, torch.qint8)
 
 
+def nested(layout):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.nested.nested_tensor([torch.rand(2), torch.rand(3)], layout=layout)
+
+
 UNSAVABLE = {
     "freed": freed,
     "too_small": too_small,
     "meta": lambda: torch.empty(2, device="meta"),
     "sparse": lambda: torch.eye(2).to_sparse(),
     "quantized": quantized,
+    "nested": partial(nested, torch.strided),
+    "jagged": partial(nested, torch.jagged),
     "lazy": nn.UninitializedBuffer,
     "subclass": lambda: TwoTensor(torch.rand(2), torch.rand(2)),
     "object": object,
@@ -270,6 +278,7 @@ def test_what_could_not_be_loaded_is_refused_at_save_by_key_on_all_ranks(tmp_pat
         ({"models": [Net(), Net()]}, "a name of its own"),
         ({"scheduler": None}, "Leave it out"),
         ({"model": Net}, "instance"),
+        ({"optimizer": torch.optim.SGD(Net().parameters()).state_dict()}, "the optimizer itself"),
         ({"twice": PerRank(Replicated({}))}, "marked twice"),
         ({"loader": torch.utils.data.DataLoader([1])}, "ResumableLoader"),
         (Net(), "Pass a dict"),
@@ -278,6 +287,16 @@ def test_what_could_not_be_loaded_is_refused_at_save_by_key_on_all_ranks(tmp_pat
 def test_an_item_that_cannot_be_restored_is_refused_with_the_remedy(tmp_path, state, remedy):
     with pytest.raises(UnsupportedValueError, match=remedy):
         CheckpointManager(tmp_path, state)
+
+
+@pytest.mark.parametrize("name", ["scheduler", "scaler"])
+def test_what_read_gives_can_be_saved_again_with_a_warning_if_it_looks_stale(tmp_path, name):
+    train(state := build() | {"scaler": torch.amp.GradScaler("cpu")})
+    save(tmp_path / "first", state)
+    found = distckpt.read(tmp_path / "first", only=["model", "optimizer", name])
+    with pytest.warns(UserWarning, match=f"Pass the {name} itself"):
+        save(tmp_path / "second", found)
+    assert_same(distckpt.read(tmp_path / "second", only=list(found)), found)
 
 
 @pytest.mark.parametrize(
