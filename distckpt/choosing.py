@@ -37,7 +37,9 @@ class RunChooser:
         if self._entry is None or history.recheck(self._entry, damage).condition is Condition.INCOMPLETE:
             self._survey()
         self._entry = next(self._candidates, None)
-        return self._entry and Choice.of(self._entry, self._entry.storage is not history.catalog.storage)
+        if self._entry is None:
+            return None
+        return Choice.of(self._entry, self._entry.storage is not history.catalog.storage)
 
     def done(self) -> bytes:
         entry, history = self._entry, self.history

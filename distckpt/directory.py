@@ -45,7 +45,9 @@ class Draft:
         except StorageError:
             if self.name in self.storage.listing().directories:
                 raise
-            mark()  # while it was empty, a sweep may have taken it for a leftover
+            # A sweep took it for a leftover while it was empty, or a link that leads nowhere has its name.
+            self.storage.unlink_if_link(self.name)
+            mark()
         try:
             self.storage.sync_directory(self.name)
             for folder in sorted(folders):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, compress, product
 from typing import Annotated, Any, TypeVar
 
@@ -79,10 +79,8 @@ class Item(msgspec.Struct):
     @property
     def per_rank(self) -> bool:
         """Whether it is tied to the number of ranks that saved it."""
-        return any(
-            copy.ranks is not None and copy.sharing is not Sharing.BUFFER
-            for copy in chain(*self.fields.values(), *self.tensors.values())
-        )
+        copies: Iterable[StoredValue | StoredTensor] = chain(*self.fields.values(), *self.tensors.values())
+        return any(copy.ranks is not None and copy.sharing is not Sharing.BUFFER for copy in copies)
 
 
 class Index(msgspec.Struct):

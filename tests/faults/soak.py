@@ -24,10 +24,10 @@ from torch.distributed import run as torchrun
 
 import distckpt
 from tests.faults.job import FORMATS, Job, damaged_in, leftovers
-from tests.faults.operations import READS, WRITES, At, watching
+from tests.faults.operations import WRITES, At, watching
 
-OPERATIONS_IN_A_LIFE = 260
-"""On rank 0: opening, resuming and about two saves."""
+WRITES_IN_A_LIFE = 110
+"""On rank 0: opening the root, and about a save and a half. Reads do not count, as leftovers add to them."""
 
 
 class Journal:
@@ -65,10 +65,10 @@ def live(directory, seed, kills):
         for victim in victims:
             os.kill(pids[victim], signal.SIGKILL)
 
-    fuse = At(dice.randrange(OPERATIONS_IN_A_LIFE), lambda: threading.Timer(delay, kill).start())
+    fuse = At(dice.randrange(WRITES_IN_A_LIFE), lambda: threading.Timer(delay, kill).start())
     root = Path(directory, "run")
     try:
-        with watching(root, (*WRITES, *READS) if rank == 0 and life < kills else (), fuse):
+        with watching(root, WRITES if rank == 0 and life < kills else (), fuse):
             _work(Job(root, **options), root, journal, life, rank, dice, last=life == kills)
     except Exception:
         journal.add("failed", life, traceback.format_exc())
@@ -95,14 +95,16 @@ def _work(job, root, journal, life, rank, dice, last):
 
 def judge(lines):
     """Counts, once every resume is known to have given the last save that returned, or one begun since."""
-    allowed, counts, taken = [[0, 0]], Counter(), {}
+    allowed, counts, taken, saving = [[0, 0]], Counter(), {}, set()
     for event, life, detail in lines:
         assert event != "failed", f"life {life} failed:\n{detail}"
         if event == "began":
             allowed.append(detail)
+            saving.add(life)
             counts["saves begun"] += 1
         elif event == "killed":
             counts["kills"] += 1
+            counts["kills once saving had begun"] += life in saving
             counts[f"kills of {' and '.join(f'rank {each}' for each in detail)}"] += 1
         elif event == "resumed" and life in taken:
             assert detail == taken[life], f"the ranks of life {life} resumed {taken[life]} and {detail}"
@@ -132,6 +134,7 @@ def soak(directory, kills, seed):
         counts = judge(Journal(directory).read())
     root = Path(directory, "run")
     assert counts["kills"] == kills, counts
+    assert counts["kills once saving had begun"] >= kills // 2, f"the kills missed the saves: {counts}"
     assert leftovers(root, distckpt.list_checkpoints(root)[-1:]) == []
     return counts
 

@@ -89,6 +89,24 @@ def test_pruning_removes_a_link_and_nothing_behind_it(root, outside, linked):
     assert files_in(outside) == before
 
 
+def test_a_link_that_leads_nowhere_does_not_block_its_step(root, outside):
+    fill(root, [1])
+    (root / "step-00000002").symlink_to(outside / "gone")
+    fill(root, [2])
+    assert resumed(root) == (2, 2)
+    assert os.listdir(outside) == ["secret"]
+
+
+def test_files_that_are_links_load_only_if_they_match_their_checksums(root, outside):
+    fill(root, [1])
+    for number, name in enumerate(files_in(root)):
+        (root / name).symlink_to(shutil.move(root / name, outside / str(number)))
+    assert resumed(root) == (1, 1)
+    target = next(root.glob("*/model/*")).resolve()
+    target.write_bytes(b"s" * target.stat().st_size)
+    assert "checksum" in refusal(root)
+
+
 def test_a_link_to_a_directory_of_the_users_is_not_swept_through(root, outside):
     fill(root, [1])
     (outside / "deleting-0123456789abcdef").touch()
