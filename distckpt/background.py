@@ -20,6 +20,8 @@ class Background:
         self._lock = threading.Lock()
         self._writing = False
         self._afterwards: Callable[[], None] = lambda: None
+        self.watched = False
+        """Until the ranks have agreed that the save has ended. One of them may have waited for it alone."""
 
     def connect(self, ranks: Ranks) -> None:
         """Give it a channel of its own, so that the training thread can go on using the manager's."""
@@ -27,19 +29,15 @@ class Background:
         before_threads_stop(self._at_exit)
 
     @property
-    def pending(self) -> bool:
-        return self._task is not None
-
-    @property
     def ended(self) -> bool:
-        return self._task is not None and self._task.done
+        return self._task is None or self._task.done
 
     @property
     def failed(self) -> bool:
         return self._task is not None and self._task.error is not None
 
     def start(self, call: str, saver: Saver, job: Job) -> None:
-        self._writing = True
+        self._writing = self.watched = True
         self._task = Task(lambda: self._store(call, saver, job), "distckpt-save")
 
     def take(self) -> Saved | None:

@@ -122,16 +122,16 @@ class History:
         newest = max(each.step for each in timeline.live)
         if step < newest or (step == newest and timeline.live[-1].save_id not in self._saved):
             raise StepConflictError(
-                f"{self.catalog.storage.url()} already has step {newest}, "
-                "and this manager has loaded nothing "
-                f"from it, so it may not save step {step}. Call resume() to continue that run, load(step) to "
-                "go back in it, or use another root for a new one."
+                f"{self.catalog.storage.url()} already has step {newest}, and this manager has loaded "
+                f"nothing from it, so it may not save step {step}. Call resume() to continue that run, "
+                "load(step) to go back in it, or use another root for a new one."
             )
 
     def begin(self, step: int, needed: int, save_id: str) -> Draft:
         """Make room, and name the directory. `needed` is a lower bound on its size."""
         self._known.add(save_id)
         self._refresh_alone()
+        name = self.catalog.free_name(step)  # before the sweep, as an async save has already announced it
         newest = self.timeline().newest_sequence
         pruning.remove(self.catalog, pruning.abandoned(self.catalog, newest))
         storage = self.catalog.storage
@@ -147,7 +147,7 @@ class History:
         # Later commits may be out of sight: in a mirror that is down, or on the disk of a machine that the
         # run has left and may return to. Only the clock can get ahead of those.
         sequence = max(newest + 1, time.time_ns() // 1000 if self.mirror and not self._saved else 0)
-        return Draft(storage, self.catalog.free_name(step), save_id, sequence, self._timeout)
+        return Draft(storage, name, save_id, sequence, self._timeout)
 
     def commit(
         self,

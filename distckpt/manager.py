@@ -116,6 +116,7 @@ class CheckpointManager:
         self._committed: Checkpoint | None = None
         self._resumable: int | None = None
         """The step that the run last saved or resumed, unless something else was loaded since."""
+        self._spoilage = loading.Spoilage()
         self._closed = False
         self._mirror = self._run.history and self._run.history.mirror
         if self._mirror:
@@ -130,7 +131,7 @@ class CheckpointManager:
         call = f"save({step})"
         ranks = self._begin()
         with ranks.meeting(call):
-            job = self._saver.collect(ranks, step, metrics, self._adapters, self._stage)
+            job = self._saver.collect(ranks, step, metrics, self._intact_adapters, self._stage)
             if self._stage is None:
                 checkpoint = self._adopt(self._saver.store(ranks, job))
         if self._stage is not None:
@@ -170,7 +171,11 @@ class CheckpointManager:
         return loaded.step if loaded else 0
 
     def load(
-        self, which: int | str = "latest", *, only: Iterable[str] | None = None, strict: bool = True
+        self,
+        which: int | str | Checkpoint = "latest",
+        *,
+        only: Iterable[str] | None = None,
+        strict: bool = True,
     ) -> Checkpoint:
         """Load a step, "latest" or "best", with no fallback. `only` names the items to load."""
         which, names = options.which_checkpoint(which), options.item_names(only)
@@ -224,6 +229,10 @@ class CheckpointManager:
     def _adapters(self) -> dict[str, Adapter]:
         return adapt(self._state, self._context)
 
+    def _intact_adapters(self) -> dict[str, Adapter]:
+        self._spoilage.require_none()
+        return self._adapters()
+
     def _begin(self) -> Ranks:
         """Start a collective call: nothing of this rank's may still be under way."""
         self._require_open()
@@ -240,7 +249,9 @@ class CheckpointManager:
     def _load(
         self, call: str, which: int | str | None, only: list[str] | None, strict: bool
     ) -> Checkpoint | None:
-        request = loading.Request(self._adapters, only, options.flag("strict", strict), self._on_resize)
+        request = loading.Request(
+            self._adapters, only, options.flag("strict", strict), self._on_resize, self._spoilage
+        )
         chooser = RunChooser(self._run.history, which)
         ranks = self._begin()
         self._resumable = None

@@ -35,6 +35,7 @@ class Pacer:
     def __init__(self, ranks: Ranks, schedule: Schedule, signals: tuple[signal.Signals, ...]) -> None:
         self.schedule, self.watch = schedule, SignalWatch(signals)
         self._ranks = ranks
+        self._aimless = schedule == Schedule() and not signals
         self.restart(None)
 
     def restart(self, step: int | None) -> None:
@@ -43,11 +44,16 @@ class Pacer:
 
     def pulse(self, step: int, background: Background) -> Pulse:
         """Ranks talk only if something other than the step can matter."""
-        if not (self.watch.signals or self.schedule.seconds or background.pending):
+        if self._aimless and self._ranks.leads:
+            self._aimless = False
+            logger.warning("maybe_save will never save: give the manager save_every, or call save().")
+        if not (self.watch.signals or self.schedule.seconds or background.watched):
             return Pulse()
         time_is_up = self.schedule.due_by_time(time.monotonic() - self._time)
         mine = Pulse(self.watch.received, time_is_up, background.ended, background.failed)
-        return self._ranks.poll(f"maybe_save({step})", mine, _agree, (Pulse, Pulse))
+        pulse = self._ranks.poll(f"maybe_save({step})", mine, _agree, (Pulse, Pulse))
+        background.watched &= not (pulse.write_ended or pulse.write_failed)
+        return pulse
 
     def due(self, step: int, pulse: Pulse) -> bool:
         """A save that falls due stays due until one is made."""

@@ -14,6 +14,8 @@ USAGE
 fi
 
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+# A store that outlives a restart still holds the addresses of the ranks that are gone.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 if [[ -e /sys/class/net/lo ]]; then
     # Otherwise gloo uses the address that the host name resolves to, if it resolves at all.
     export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}

@@ -74,6 +74,16 @@ def test_the_signatures(name):
     assert bare_signature(getattr(public, method) if method else public) == SIGNATURES[name]
 
 
+def test_the_trainer_integrations_signatures():
+    pytest.importorskip("transformers")
+    from distckpt.integrations import transformers
+
+    assert {name: bare_signature(getattr(transformers, name)) for name in transformers.__all__} == {
+        "CheckpointCallback": "(*, keep_last=None, keep_best=None, metric=None, mode='min')",
+        "latest_checkpoint": "(output_dir, *, timeout=600, distributed=True)",
+    }
+
+
 def test_the_errors_bases():
     for name, builtin in ERRORS.items():
         assert issubclass(getattr(distckpt, name), builtin)

@@ -179,3 +179,20 @@ def test_pinned_memory_exceeds_the_state_by_little(width, inner, layers, words, 
     capacities, _ = pack(sizes, [])
     assert all(capacity.bit_count() == 1 for capacity in capacities)
     assert sum(capacities) <= sum(sizes) + (256 << 20)
+
+
+def test_a_rank_that_waits_alone_stays_in_step(tmp_path):
+    def rank_main(rank):
+        with CheckpointManager(tmp_path, {"x": {}}, async_save=True, save_every=3, timeout=5) as manager:
+            for step in range(1, 7):
+                if manager.maybe_save(step) and rank == 0:
+                    manager.wait()
+
+    run_ranks(2, rank_main)
+    assert steps(distckpt.list_checkpoints(tmp_path)) == [3, 6]
+
+
+def test_the_announced_path_is_the_committed_one_beside_a_leftover(tmp_path):
+    (tmp_path / "step-00000005").mkdir()
+    with CheckpointManager(tmp_path, {"x": {}}, async_save=True) as manager:
+        assert manager.save(5).path == manager.wait().path

@@ -236,3 +236,9 @@ def test_managers_leave_no_threads_and_no_keys_behind(tmp_path):
         assert keys() == before
 
     run_ranks(2, rank_main)
+
+
+def test_maybe_save_without_a_schedule_says_once_that_it_will_never_save(tmp_path, caplog):
+    with CheckpointManager(tmp_path, {"x": {}}) as manager:
+        assert not any(manager.maybe_save(step) for step in range(5))
+    assert caplog.messages == ["maybe_save will never save: give the manager save_every, or call save()."]
