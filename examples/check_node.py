@@ -172,6 +172,7 @@ def main() -> None:
         help="the directory or URL to save under; only a new folder in it is written, and then removed",
     )
     options = parser.parse_args()
+    torch.optim.AdamW([torch.zeros(1)])  # the first one imports much of torch, which every job would repeat
     hardware = options.device
     if options.device == "xla":
         import torch_xla
