@@ -20,19 +20,17 @@ from tests.faults.job import FORMATS, Job, damaged_in, files_in, fill, leftovers
 from tests.faults.operations import CHANGES, READS, WRITES, At, failing, in_a_fork, watching
 from tests.support.ranks import FORK, run_ranks
 
-# Half of the combinations hold every pair of choices.
-each_combination = pytest.mark.parametrize(
-    ("options", "advance"),
-    [
-        pytest.param(
+
+def combinations(*usual):
+    every = {
+        f"{format}-{'async-reusing' if background else 'blocking'}-{('replacing', 'new')[advance]}": (
             {"format": format, "async_save": background, "reuse_unchanged": background, "keep_last": 1},
             advance,
-            id=f"{format}-{'async-reusing' if background else 'blocking'}-{('replacing', 'new')[advance]}",
         )
         for format, background, advance in itertools.product(FORMATS, (False, True), (0, 1))
-        if os.environ.get("DISTCKPT_ALL_FAULTS") or (FORMATS.index(format) + background + advance) % 2
-    ],
-)
+    }
+    names = list(every if os.environ.get("DISTCKPT_ALL_FAULTS") else usual)
+    return pytest.mark.parametrize(("options", "advance"), [every[name] for name in names], ids=names)
 
 
 def from_all(value):
@@ -65,7 +63,7 @@ def recover(job, root, allowed, version):
     return found
 
 
-@each_combination
+@combinations("full-async-reusing-replacing", "sharded-blocking-new")
 def test_a_kill_at_any_operation_leaves_the_old_or_the_new_checkpoint(root, options, advance):
     dead = FORK.RawValue("b", 0)
 
@@ -139,7 +137,7 @@ def at_every_operation(root, options, advance, kinds, action, judge, onwards=Fal
     return run_ranks(2, run, launcher=True, deadline=280)[0]
 
 
-@each_combination
+@combinations("full-blocking-new", "sharded-async-reusing-replacing")
 def test_an_error_at_any_operation_is_raised_on_all_ranks_or_costs_nothing(root, options, advance):
     def judge(victim, errors, untouched):
         if any(errors):

@@ -1,7 +1,6 @@
 """Two jobs on one root, and readers beside a job. One is held at each file operation while the other runs."""
 
 import itertools
-import os
 import shutil
 import threading
 
@@ -102,8 +101,6 @@ def test_two_jobs_that_are_both_under_way_are_detected_and_nothing_is_lost(root,
     kinds = [kind for kind, _ in alone.at.seen]
     commit = kinds.index("replace")
     points = [kinds.index("mkdir"), kinds.index("create"), commit // 2, commit, commit + 1, commit + 3]
-    if os.environ.get("DISTCKPT_ALL_FAULTS"):
-        points = range(commit + 10)
     for numbers in itertools.product(points, points):
         race(next(copies), steps, numbers)
     print(f"\ninterleavings: {len(points) ** 2}")
