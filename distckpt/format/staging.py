@@ -15,7 +15,9 @@ _SLACK = 64 << 20
 
 class Stage:
     def __init__(self) -> None:
-        self.release()
+        self._arenas: list[torch.Tensor] = []
+        self._buffers: list[torch.Tensor] = []
+        self._signature: list[tuple[torch.Size, torch.dtype]] = []
 
     def copy(self, piece_lists: Sequence[list[Piece]]) -> None:
         """Replace each piece, in its list, by a copy that is valid until the next call."""
@@ -30,9 +32,7 @@ class Stage:
             pieces[:] = [Piece(piece.offsets, next(copies)) for piece in pieces]
 
     def release(self) -> None:
-        self._arenas: list[torch.Tensor] = []
-        self._buffers: list[torch.Tensor] = []
-        self._signature: list[tuple[torch.Size, torch.dtype]] = []
+        self._arenas, self._buffers, self._signature = [], [], []
 
     def _carve(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Cut buffers from the arenas, adding what is lacking and dropping what is left unused."""

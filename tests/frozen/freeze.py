@@ -1,0 +1,36 @@
+"""Writes the frozen checkpoints of the current format: `python -m tests.frozen.freeze`.
+
+Run it once for each new format version. Those of a released version are never written again.
+"""
+
+from pathlib import Path
+
+import tests.conftest  # noqa: F401
+from distckpt import CheckpointManager
+from distckpt.format.manifest import FORMAT_VERSION
+from tests.frozen import contents
+from tests.support.ranks import run_ranks
+
+
+def freeze(rank, directory):
+    for format, strategy in (("full", "ddp"), ("sharded", "fsdp2")):
+        with CheckpointManager(
+            directory / format, contents.state(strategy, rank, True), format=format
+        ) as manager:
+            contents.seed(rank)
+            manager.save(7, {"loss": 0.25, "norm": float("inf")})
+    state = {"progress": {}}
+    with CheckpointManager(
+        directory / "rollback", state, format="full", keep_best=3, metric="loss"
+    ) as manager:
+        for step, loss in [(1, 0.3), (2, 0.1), (3, 0.2)]:
+            manager.save(step, {"loss": loss})
+        manager.load(1)
+        state["progress"]["after"] = "the rollback"
+        manager.save(2, {"loss": 0.4})
+
+
+if __name__ == "__main__":
+    directory = Path(__file__).parent / f"format-{FORMAT_VERSION}"
+    directory.mkdir()
+    run_ranks(2, freeze, directory)
