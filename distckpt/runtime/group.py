@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
 
@@ -52,6 +53,5 @@ def _torch_group(process_group: dist.ProcessGroup | None) -> Group:
     size = dist.get_world_size(process_group)
     if size == 1:
         return Group()
-    members = process_group or dist.group.WORLD
-    assert members is not None
+    members: Any = process_group or dist.group.WORLD  # torch's stubs lack some of the store's methods
     return Group(rank, size, members.get_group_store())
