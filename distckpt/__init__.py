@@ -18,8 +18,8 @@ from distckpt.errors import (
 )
 
 if TYPE_CHECKING:
+    from distckpt.catalog.finding import list_checkpoints
     from distckpt.files import save_file
-    from distckpt.finding import list_checkpoints
     from distckpt.functions import load, read
     from distckpt.manager import CheckpointManager
     from distckpt.state.declared import PerRank, Replicated
@@ -31,7 +31,7 @@ _HOMES = {
     "PerRank": "state.declared",
     "Replicated": "state.declared",
     "ResumableLoader": "state.loader_resumable",
-    "list_checkpoints": "finding",
+    "list_checkpoints": "catalog.finding",
     "load": "functions",
     "read": "functions",
     "save_file": "files",

@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 
-from distckpt.catalog import Condition, Entry
+from distckpt.catalog.entries import Condition, Entry
+from distckpt.catalog.finding import await_files
+from distckpt.catalog.timeline import Timeline, no_fallback
 from distckpt.errors import CorruptCheckpointError, StorageError
-from distckpt.finding import await_files
 from distckpt.history import History
 from distckpt.loading import Choice
 from distckpt.policy.retention import newest_finite
-from distckpt.timeline import Timeline, no_fallback
 
 logger = logging.getLogger("distckpt")
 
@@ -43,7 +43,7 @@ class RunChooser:
 
     def done(self) -> bytes:
         entry, history = self._entry, self.history
-        history.note_load(entry, self._outage)
+        history.note_load(entry)
         if entry is not None:
             logger.info(
                 "%s step %d from %s", "resumed" if self._which is None else "loaded", entry.step, entry.url

@@ -11,20 +11,20 @@ import torch
 import torch.distributed as dist
 
 from distckpt import options
+from distckpt.catalog.finding import PathLike
 from distckpt.errors import UnsupportedValueError
-from distckpt.finding import PathLike
 from distckpt.format.index import Sharing
 from distckpt.format.memory import synchronize
 from distckpt.format.planners import Deferred, Pieces
 from distckpt.format.single import safetensors_content, torch_content
 from distckpt.format.snapshot import ItemSnapshot, Shards, TensorSpec
-from distckpt.gathering import Gathering
-from distckpt.loading import reporting
-from distckpt.planning import Planner
 from distckpt.runtime.failure import CHECKING_ARGUMENTS
 from distckpt.runtime.ranks import connected
 from distckpt.state.shards import Locator, shards_of
 from distckpt.storage import Storage, open_file
+from distckpt.transfer.gathering import Gathering
+from distckpt.transfer.planning import Planner
+from distckpt.transfer.progress import reporting
 
 _ITEM = "obj"
 

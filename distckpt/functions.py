@@ -8,10 +8,10 @@ from typing import Any
 import torch.distributed as dist
 
 from distckpt import loading, options
-from distckpt.catalog import Entry
+from distckpt.catalog.entries import Entry
+from distckpt.catalog.finding import PathLike, find, was_pruned, with_checkpoint
 from distckpt.checkpoint import Checkpoint
 from distckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
-from distckpt.finding import PathLike, find, was_pruned, with_checkpoint
 from distckpt.format.reader import CheckpointReader
 from distckpt.runtime.failure import CHECKING_ARGUMENTS
 from distckpt.runtime.ranks import connected

@@ -11,17 +11,17 @@ from datetime import datetime, timezone
 
 import msgspec
 
-from distckpt import pruning
-from distckpt.catalog import Catalog, Condition, Entry
+from distckpt.catalog import pruning
+from distckpt.catalog.directory import ONE_JOB, Draft
+from distckpt.catalog.entries import Catalog, Condition, Entry
+from distckpt.catalog.probe import PROBE_PREFIX
+from distckpt.catalog.timeline import Timeline, merged
 from distckpt.checkpoint import describe_size
-from distckpt.directory import ONE_JOB, Draft
 from distckpt.errors import StepConflictError, StorageError
 from distckpt.format.manifest import FileEntry, Format, Manifest, storable_metrics
-from distckpt.mirror import Mirror, warn_of_outage
+from distckpt.mirror.worker import Mirror, warn_of_outage
 from distckpt.policy.retention import Retention
-from distckpt.probe import PROBE_PREFIX
 from distckpt.storage import Storage, StorageFullError
-from distckpt.timeline import Timeline, merged
 
 logger = logging.getLogger("distckpt")
 
@@ -94,7 +94,7 @@ class History:
         self.catalog.recheck([entry.name])
         return self.catalog.entries[entry.name]
 
-    def note_load(self, entry: Entry | None, outage: StorageError | None) -> None:
+    def note_load(self, entry: Entry | None) -> None:
         """The state now equals `entry`; None if the run has no checkpoint yet."""
         self._accept()
         if entry is not None:

@@ -12,16 +12,17 @@ from typing import Protocol
 
 import msgspec
 
-from distckpt.catalog import Entry
+from distckpt.catalog.entries import Entry
 from distckpt.checkpoint import Checkpoint
 from distckpt.errors import CheckpointError, CorruptCheckpointError, StateMismatchError, StorageError
 from distckpt.format.manifest import MANIFEST, Manifest
 from distckpt.format.reader import CheckpointReader
 from distckpt.format.stored import StoredCheckpoint, join
-from distckpt.relay import RelayedSource, relaying
 from distckpt.runtime.ranks import Ranks, each_item
 from distckpt.state.adapter import Adapter, Restore
 from distckpt.storage import Storage
+from distckpt.transfer.progress import reporting
+from distckpt.transfer.relay import RelayedSource, relaying
 
 logger = logging.getLogger("distckpt")
 
@@ -127,18 +128,6 @@ def load(
                 with ranks.together("falling back"):
                     request.spoilage.require_none()
             return loaded, ranks.on_leader("finishing", chooser.done, bytes)
-
-
-@contextmanager
-def reporting(ranks: Ranks, storages: Sequence[Storage]) -> Iterator[None]:
-    """Let what the storages get done count as this rank's progress."""
-    for storage in storages:
-        storage.on_progress = ranks.progress
-    try:
-        yield
-    finally:
-        for storage in storages:
-            storage.on_progress = lambda: None
 
 
 def _load(ranks: Ranks, storage: Storage, choice: Choice, request: Request) -> Checkpoint:

@@ -12,14 +12,13 @@ import torch.distributed as dist
 
 from distckpt import loading, options
 from distckpt.background import Background
+from distckpt.catalog.finding import PathLike
 from distckpt.checkpoint import Checkpoint
 from distckpt.choosing import RunChooser
 from distckpt.errors import CheckpointError
-from distckpt.finding import PathLike
 from distckpt.format.staging import Stage
 from distckpt.opening import open_run
 from distckpt.pacing import Pacer, evaluate
-from distckpt.planning import Planner
 from distckpt.policy.retention import Retention
 from distckpt.policy.schedule import Schedule
 from distckpt.runtime.failure import CHECKING_ARGUMENTS
@@ -29,6 +28,7 @@ from distckpt.runtime.signals import parse_signals
 from distckpt.saving import Saved, Saver, why_busy
 from distckpt.state import adapt
 from distckpt.state.adapter import Adapter, Context
+from distckpt.transfer.planning import Planner
 
 Metrics = Mapping[str, Any]
 

@@ -8,18 +8,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from distckpt import probe
-from distckpt.catalog import require_root
+from distckpt.catalog import probe
+from distckpt.catalog.entries import require_root
+from distckpt.catalog.finding import PathLike
 from distckpt.errors import CheckpointPathError, StorageError
-from distckpt.finding import PathLike
 from distckpt.format.manifest import Format
 from distckpt.history import History
-from distckpt.loading import reporting
-from distckpt.mirror import Mirror, warn_of_outage
+from distckpt.mirror.worker import Mirror, warn_of_outage
 from distckpt.policy.retention import Retention
 from distckpt.runtime.failure import CHECKING_ARGUMENTS, name_ranks
 from distckpt.runtime.ranks import Ranks
 from distckpt.storage import Storage, open_directory, require_directory
+from distckpt.transfer.progress import reporting
 
 logger = logging.getLogger("distckpt")
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import msgspec
 
-from distckpt.catalog import Entry
+from distckpt.catalog.directory import Draft
+from distckpt.catalog.entries import Entry
 from distckpt.checkpoint import Checkpoint, describe_size
-from distckpt.directory import Draft
 from distckpt.errors import CheckpointError, RankTimeoutError, StorageError
 from distckpt.format import inventory
 from distckpt.format.inventory import Tensors
@@ -26,15 +26,15 @@ from distckpt.format.snapshot import ItemSnapshot, Piece
 from distckpt.format.staging import Stage
 from distckpt.format.stored import StoredCheckpoint
 from distckpt.format.writer import CheckpointWriter
-from distckpt.gathering import Gathering
 from distckpt.history import History, new_save_id
-from distckpt.loading import reporting
 from distckpt.metrics import as_numbers, mean_over_ranks
-from distckpt.planning import Planner
 from distckpt.runtime.failure import CHECKING_ARGUMENTS
 from distckpt.runtime.ranks import Ranks, each_item
 from distckpt.state.adapter import Adapter
 from distckpt.storage import Storage
+from distckpt.transfer.gathering import Gathering
+from distckpt.transfer.planning import Planner
+from distckpt.transfer.progress import reporting
 
 logger = logging.getLogger("distckpt")
 

@@ -1,9 +1,7 @@
 """What is public is permanent: a line here may be added, and never changed or removed."""
 
-import ast
 import dataclasses
 import inspect
-from pathlib import Path
 
 import pytest
 

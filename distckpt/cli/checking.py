@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from distckpt.catalog import Condition, Entry
+from distckpt.catalog.entries import Condition, Entry
 from distckpt.cli.terminal import Progress
 from distckpt.errors import CorruptCheckpointError
 from distckpt.format.blocks import BLOCK, DataFile

@@ -7,11 +7,11 @@ from dataclasses import asdict
 
 import typer
 
-from distckpt.catalog import Entry
+from distckpt.catalog.entries import Entry
+from distckpt.catalog.finding import with_checkpoint
 from distckpt.checkpoint import describe_size
 from distckpt.cli import places, terminal
 from distckpt.cli.terminal import Status
-from distckpt.finding import with_checkpoint
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import typer
 
-from distckpt.catalog import Entry, is_checkpoint_directory
+from distckpt.catalog.entries import Entry, is_checkpoint_directory
+from distckpt.catalog.finding import with_checkpoint
 from distckpt.cli import places, terminal
 from distckpt.cli.checking import Meter
 from distckpt.cli.leaves import Leaf, describe, leaves, ranks_of
 from distckpt.cli.terminal import Status, Styled, json_number
-from distckpt.finding import with_checkpoint
 from distckpt.format.dtypes import DTYPES
 from distckpt.format.index import Index
 from distckpt.format.stored import StoredCheckpoint

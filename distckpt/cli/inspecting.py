@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from distckpt.catalog import Entry
+from distckpt.catalog.entries import Entry
+from distckpt.catalog.finding import with_checkpoint
 from distckpt.checkpoint import describe_size
 from distckpt.cli import places, terminal
 from distckpt.cli.leaves import Leaf, describe, leaves, ranks_of
 from distckpt.cli.terminal import Status, Styled
-from distckpt.finding import with_checkpoint
 from distckpt.format.dtypes import DTYPES
 from distckpt.format.index import Index, Layout
 

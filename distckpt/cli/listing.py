@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections import Counter
 
-from distckpt.catalog import Condition, Entry, examine, is_checkpoint_directory
+from distckpt.catalog.entries import Condition, Entry, examine, is_checkpoint_directory
+from distckpt.catalog.finding import survey
+from distckpt.catalog.timeline import Timeline
 from distckpt.checkpoint import describe_size
 from distckpt.cli import places, terminal
 from distckpt.cli.terminal import Cell, Status, Styled
-from distckpt.finding import survey
-from distckpt.timeline import Timeline
 
 _MOST_METRICS = 4
 

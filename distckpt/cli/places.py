@@ -7,11 +7,11 @@ from typing import Any
 
 import typer
 
-from distckpt.catalog import Condition, Entry, examine, is_checkpoint_directory
+from distckpt.catalog.entries import Condition, Entry, examine, is_checkpoint_directory
+from distckpt.catalog.timeline import Timeline
 from distckpt.cli.terminal import Styled, json_number
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, CorruptCheckpointError
 from distckpt.storage import Storage, open_directory
-from distckpt.timeline import Timeline
 
 _STYLES = {"ok": "green", "damaged": "bold red", "incomplete": "yellow", "newer": "yellow"}
 

@@ -11,17 +11,17 @@ from typing import Any
 
 import typer
 
-from distckpt import pruning
-from distckpt.catalog import Catalog, Condition, Entry, require_root
+from distckpt.catalog import pruning
+from distckpt.catalog.entries import Catalog, Condition, Entry, require_root
+from distckpt.catalog.finding import was_pruned
+from distckpt.catalog.timeline import Timeline, merged
 from distckpt.checkpoint import describe_size
 from distckpt.cli import places, terminal
 from distckpt.cli.checking import Meter, check
 from distckpt.cli.listing import detail, is_being_written
 from distckpt.cli.terminal import Status
 from distckpt.errors import StepConflictError
-from distckpt.finding import was_pruned
 from distckpt.policy.retention import Retention
-from distckpt.timeline import Timeline, merged
 
 _SETTLING_SECONDS = 1.0
 """A new save's directory comes before its marker, and another node's files may show after its manifest."""

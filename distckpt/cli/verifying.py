@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from distckpt.catalog import Condition, Entry, examine, is_checkpoint_directory
+from distckpt.catalog.entries import Condition, Entry, examine, is_checkpoint_directory
+from distckpt.catalog.finding import survey, was_pruned
 from distckpt.cli import places, terminal
 from distckpt.cli.checking import Meter, Problem, check
 from distckpt.cli.listing import detail
 from distckpt.cli.terminal import Status
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, CorruptCheckpointError
-from distckpt.finding import survey, was_pruned
 from distckpt.storage import Storage, open_directory
 
 if TYPE_CHECKING:

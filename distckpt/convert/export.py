@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from distckpt.catalog import Entry, step_of
+from distckpt.catalog.entries import Entry, step_of
 from distckpt.convert import export_files
 from distckpt.convert.export_archive import Archive
 from distckpt.convert.export_dcp import dcp

@@ -7,7 +7,8 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from distckpt.catalog import step_of
+from distckpt.catalog.entries import step_of
+from distckpt.catalog.finding import PathLike
 from distckpt.convert import foreign_seal
 from distckpt.convert.foreign_dcp import check_dcp, is_dcp
 from distckpt.convert.foreign_files import SHARD, Form, check_file, form_of
@@ -15,7 +16,6 @@ from distckpt.convert.foreign_folders import TRAINER_FOLDER, Kind, check_folder,
 from distckpt.convert.foreign_seal import SEAL, Folder, State
 from distckpt.convert.foreign_source import Findings, Meter, Problem, Progress, Source, as_file, beside
 from distckpt.errors import CheckpointPathError
-from distckpt.finding import PathLike
 from distckpt.storage import Storage, open_directory
 
 DCP = "DCP checkpoint"

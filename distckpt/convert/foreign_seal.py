@@ -13,7 +13,7 @@ from typing import Annotated, Literal
 import msgspec
 import xxhash
 
-from distckpt.catalog import markers_in
+from distckpt.catalog.entries import markers_in
 from distckpt.convert.foreign_files import ALTERED
 from distckpt.convert.foreign_folders import TRAINER_FOLDER, Kind, check_folder
 from distckpt.convert.foreign_source import Findings, Meter, Source

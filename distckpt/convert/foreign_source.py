@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from distckpt.catalog.finding import PathLike
 from distckpt.errors import StorageError
-from distckpt.finding import PathLike
 from distckpt.storage import Storage, open_directory, open_file
 from distckpt.storage.local import LocalStorage
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from distckpt import options
+from distckpt.catalog.finding import PathLike, survey
 from distckpt.checkpoint import Checkpoint
 from distckpt.convert import foreign
 from distckpt.convert.foreign import Found
@@ -44,17 +45,16 @@ from distckpt.errors import (
     StepConflictError,
     UnsupportedValueError,
 )
-from distckpt.finding import PathLike, survey
 from distckpt.format.manifest import LARGEST_MANIFEST
 from distckpt.format.snapshot import ItemSnapshot, SavedItem
 from distckpt.opening import open_run
-from distckpt.planning import Planner
 from distckpt.policy.retention import Retention
 from distckpt.runtime.ranks import connected
 from distckpt.saving import Saver
 from distckpt.state.adapter import Adapter, Restore
 from distckpt.storage import Storage, open_directory, require_directory
 from distckpt.storage.base import Content
+from distckpt.transfer.planning import Planner
 
 _CONFIG = "config.json"
 _TIMEOUT = 600

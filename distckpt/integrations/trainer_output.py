@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime, timezone
 
+from distckpt.catalog.directory import VISIBLE_WITHIN_SECONDS, delete
 from distckpt.convert.foreign_folders import TRAINER_STATE, Kind, check_folder, layout_of
 from distckpt.convert.foreign_seal import (
     SEAL,
@@ -21,7 +22,6 @@ from distckpt.convert.foreign_seal import (
     verify,
 )
 from distckpt.convert.foreign_source import Meter, Source
-from distckpt.directory import delete
 from distckpt.errors import CorruptCheckpointError, StepConflictError, StorageError
 from distckpt.format.manifest import FileEntry, seal, storable_metrics
 from distckpt.policy.retention import Retention
@@ -29,9 +29,6 @@ from distckpt.storage import Storage
 from distckpt.storage.base import TEMPORARY_PREFIX
 
 logger = logging.getLogger("distckpt")
-
-_VISIBLE_WITHIN_SECONDS = 90
-"""NFS clients trust what they know of a directory for up to a minute."""
 
 
 def newest_good(storage: Storage, progress: Callable[[], None]) -> str | None:
@@ -101,7 +98,7 @@ class Output:
 
     def files_to_seal(self, step: int, last_files: set[str], needs_optimizer: bool) -> dict[str, int]:
         """Their sizes, once the last file of each rank shows here. Refuses a hollow folder."""
-        deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
+        deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
         while True:
             source = Source.of_directory(self._storage, folder_name(step), self._meter)
             if last_files <= source.sizes.keys() or time.monotonic() > deadline:

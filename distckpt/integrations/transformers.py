@@ -12,12 +12,13 @@ from typing import Any, Literal
 import torch.distributed as dist
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from distckpt import options, probe
+from distckpt import options
+from distckpt.catalog import probe
+from distckpt.catalog.finding import PathLike
 from distckpt.convert.foreign_folders import TRAINER_FOLDER, evaluated
 from distckpt.convert.foreign_seal import checksum_of, folder_name
 from distckpt.convert.foreign_source import Meter, Source, os_errors
 from distckpt.errors import CheckpointPathError
-from distckpt.finding import PathLike
 from distckpt.format.manifest import FileEntry
 from distckpt.integrations.trainer_output import Output, newest_good
 from distckpt.policy.retention import Retention

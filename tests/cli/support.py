@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from distckpt import CheckpointManager
-from distckpt.directory import Draft
+from distckpt.catalog.directory import Draft
 from distckpt.format.manifest import checksum
 from distckpt.storage import open_directory
 

@@ -193,7 +193,7 @@ def test_a_rank_that_dies_while_its_shards_are_gathered_is_named(tmp_path):
     def rank_main(rank):
         with CheckpointManager(tmp_path, large_state(rank), format="full", timeout=SHORT) as manager:
             if rank == 1:
-                distckpt.gathering.Gathering._send = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+                distckpt.transfer.gathering.Gathering._send = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
             manager.save(1)
 
     outcomes = try_ranks(3, rank_main)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import distckpt
 from distckpt import CheckpointManager
-from distckpt.finding import find
+from distckpt.catalog.finding import find
 from distckpt.format import writer
 from distckpt.format.dtypes import DTYPES
 from distckpt.format.index import Box, tiles

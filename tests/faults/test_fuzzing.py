@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import distckpt
 from distckpt import CheckpointError
-from distckpt.catalog import Marker
+from distckpt.catalog.entries import Marker
 from distckpt.format.blocks import Part
 from distckpt.format.index import Box, Index, tiles
 from distckpt.format.manifest import parse, read_manifest

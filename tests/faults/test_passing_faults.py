@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 import distckpt
-from distckpt import StorageError, directory
+from distckpt import StorageError
+from distckpt.catalog import directory
 from tests.faults.job import FORMATS, Job, files_in, fill, leftovers, resumed
 from tests.faults.operations import READS, WRITES, failing, watching
 from tests.support.ranks import run_ranks

@@ -11,11 +11,11 @@ import pytest
 import torch.distributed as dist
 
 import distckpt
-from distckpt import pruning
-from distckpt.catalog import Catalog, markers_in
+from distckpt.catalog import pruning
+from distckpt.catalog.entries import Catalog, markers_in
+from distckpt.catalog.timeline import Timeline
 from distckpt.policy.retention import Retention
 from distckpt.storage import open_directory
-from distckpt.timeline import Timeline
 from tests.faults.job import FORMATS, Job, damaged_in
 from tests.faults.operations import At, in_a_fork, watching
 from tests.support.ranks import run_ranks

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import distckpt
-from distckpt import CheckpointPathError, relay
+from distckpt import CheckpointPathError
+from distckpt.transfer import relay
 from tests.faults.job import Job, Model, files_in, fill, resumed
 from tests.support.models import assert_same, build, train, whole
 from tests.support.ranks import run_ranks

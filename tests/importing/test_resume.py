@@ -219,7 +219,7 @@ def test_a_trainer_folder_goes_on_identically(tmp_path, sealed):
 
 
 def test_a_sharded_model_folder_keeps_its_weights_and_its_config(tmp_path):
-    from distckpt.finding import find
+    from distckpt.catalog.finding import find
     from distckpt.format.reader import CheckpointReader
     from distckpt.storage import open_directory
     from tests.trainer.runs import tiny_model

@@ -5,7 +5,7 @@ import os
 import torch
 from msgspec.msgpack import decode, encode
 
-from distckpt.finding import find
+from distckpt.catalog.finding import find
 from distckpt.format import inventory
 from distckpt.format.index import Sharing
 from distckpt.format.manifest import FileEntry, part_name

@@ -102,7 +102,7 @@ def test_every_rank_learns_that_no_checkpoint_is_good(tmp_path):
 
 
 def test_an_output_dir_that_ranks_do_not_share_is_refused_before_training(tmp_path, monkeypatch):
-    from distckpt import probe
+    from distckpt.catalog import probe
 
     shares = probe.shares
     monkeypatch.setattr(probe, "shares", lambda storage, name, _: shares(storage, name, 0))

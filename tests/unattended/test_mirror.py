@@ -10,7 +10,7 @@ import pytest
 
 import distckpt
 from distckpt import CheckpointPathError, CorruptCheckpointError, StepConflictError, StorageError
-from distckpt import mirror as mirror_module
+from distckpt.mirror import worker as mirror_module
 from tests.support.ranks import run_alone, run_ranks
 from tests.support.stores import intercept, path_of, refusal
 from tests.unattended.support import Gate, Outage, Run, eventually, flip_a_byte, names_in, steps_in

@@ -1,4 +1,4 @@
-from distckpt import probe
+from distckpt.catalog import probe
 from distckpt.storage import open_directory
 from tests.unattended.support import Run, names_in
 

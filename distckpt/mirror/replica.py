@@ -6,15 +6,15 @@ import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from distckpt import pruning
-from distckpt.catalog import Catalog, Condition, Entry
-from distckpt.copying import copy_checkpoint
-from distckpt.directory import ONE_JOB, Draft
+from distckpt.catalog import pruning
+from distckpt.catalog.directory import ONE_JOB, Draft
+from distckpt.catalog.entries import Catalog, Condition, Entry
+from distckpt.catalog.timeline import Timeline
 from distckpt.errors import CorruptCheckpointError, StepConflictError
 from distckpt.format.stored import StoredCheckpoint
+from distckpt.mirror.copying import copy_checkpoint
 from distckpt.policy.retention import Retention
 from distckpt.storage import Storage
-from distckpt.timeline import Timeline
 
 logger = logging.getLogger("distckpt")
 

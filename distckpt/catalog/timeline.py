@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
-from distckpt.catalog import Condition, Entry
+from distckpt.catalog.entries import Condition, Entry
 from distckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
 from distckpt.format.manifest import NewerFormatError
 from distckpt.policy.retention import Retention

@@ -11,13 +11,13 @@ from contextlib import suppress
 
 import msgspec
 
-from distckpt.catalog import DELETING, Condition, Entry, Marker, examine, first_mismatch, markers_in
+from distckpt.catalog.entries import DELETING, Condition, Entry, Marker, examine, first_mismatch, markers_in
 from distckpt.errors import CorruptCheckpointError, StepConflictError, StorageError, UnsupportedValueError
 from distckpt.format.manifest import LARGEST_MANIFEST, MANIFEST, Manifest, read_manifest, seal
 from distckpt.format.stored import join
 from distckpt.storage import MissingFileError, Storage, StorageFullError
 
-_VISIBLE_WITHIN_SECONDS = 90
+VISIBLE_WITHIN_SECONDS = 90
 """NFS clients trust what they know of a directory for up to a minute."""
 
 ONE_JOB = "Two jobs must not share a root: stop one of them, or give each its own."
@@ -76,7 +76,7 @@ class Draft:
             if (problem := first_mismatch(self.storage, self.name, manifest, files)) is None:
                 return
             waited = time.monotonic() - start
-            if waited > min(self._timeout, _VISIBLE_WITHIN_SECONDS):
+            if waited > min(self._timeout, VISIBLE_WITHIN_SECONDS):
                 raise StorageError(
                     f"a file that was just written did not arrive within {waited:.0f} s: {problem}"
                 )

@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from distckpt.catalog import UNKNOWN_SEQUENCE, Catalog, Condition, Entry
-from distckpt.directory import delete, sweep
+from distckpt.catalog.directory import delete, sweep
+from distckpt.catalog.entries import UNKNOWN_SEQUENCE, Catalog, Condition, Entry
+from distckpt.catalog.timeline import Timeline
 from distckpt.errors import StorageError
 from distckpt.format.stored import join
 from distckpt.policy.retention import Retention
-from distckpt.timeline import Timeline
 
 logger = logging.getLogger("distckpt")
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from distckpt.catalog import (
+from distckpt.catalog.entries import (
     Catalog,
     Condition,
     Entry,
@@ -15,11 +15,11 @@ from distckpt.catalog import (
     require_root,
     second_looks,
 )
+from distckpt.catalog.timeline import Timeline
 from distckpt.checkpoint import Checkpoint
 from distckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
 from distckpt.format.manifest import NewerFormatError
 from distckpt.storage import Storage, open_directory, require_directory
-from distckpt.timeline import Timeline
 
 T = TypeVar("T")
 

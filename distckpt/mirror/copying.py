@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from distckpt.catalog import Entry
-from distckpt.directory import Draft
+from distckpt.catalog.directory import Draft
+from distckpt.catalog.entries import Entry
 from distckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
 from distckpt.format.blocks import DataFile
 from distckpt.format.manifest import part_name

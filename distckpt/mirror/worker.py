@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from distckpt.catalog import Catalog, Entry
+from distckpt.catalog.entries import Catalog, Entry
+from distckpt.catalog.timeline import Timeline
 from distckpt.errors import CheckpointError, CorruptCheckpointError, StepConflictError, StorageError
+from distckpt.mirror.replica import Goal, Replica
 from distckpt.policy.retention import Retention
-from distckpt.replica import Goal, Replica
 from distckpt.runtime.threads import before_threads_stop
 from distckpt.storage import Storage
-from distckpt.timeline import Timeline
 
 logger = logging.getLogger("distckpt")
 

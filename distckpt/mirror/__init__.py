@@ -1,0 +1,1 @@
+"""Keeping a second root up to date, in the background."""

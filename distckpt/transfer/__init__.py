@@ -1,0 +1,1 @@
+"""What passes between ranks in a save or a load: plans, gathered shards and relayed files."""
