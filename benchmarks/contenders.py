@@ -210,8 +210,13 @@ class TorchCheckpointing(Dcp):
 
     def open(self):
         from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
-        self.manager = CheckpointManager.Config.with_sync_save().build()
+        config = CheckpointManager.Config.with_sync_save()
+        config.storage_config = LocalFileSystemStorageConfig(
+            use_direct_io=False
+        )  # its O_DIRECT fails on ext4
+        self.manager = config.build()
 
     def save(self):
         self.manager.save(self.path, self.state_dict())

@@ -18,6 +18,7 @@ from distckpt.errors import CheckpointError, CorruptCheckpointError, StateMismat
 from distckpt.format.manifest import MANIFEST, Manifest
 from distckpt.format.reader import CheckpointReader
 from distckpt.format.stored import StoredCheckpoint, join
+from distckpt.runtime.collector import collector_paused
 from distckpt.runtime.ranks import Ranks, each_item
 from distckpt.state.adapter import Adapter, Restore
 from distckpt.storage import Storage
@@ -108,6 +109,7 @@ class Chooser(Protocol):
         """Called when the load has succeeded; the result goes to all ranks."""
 
 
+@collector_paused()
 def load(
     ranks: Ranks, call: str, storages: Sequence[Storage], chooser: Chooser, request: Request
 ) -> tuple[Checkpoint | None, bytes]:

@@ -21,6 +21,7 @@ from distckpt.opening import open_run
 from distckpt.pacing import Pacer, evaluate
 from distckpt.policy.retention import Retention
 from distckpt.policy.schedule import Schedule
+from distckpt.runtime.collector import collector_paused
 from distckpt.runtime.failure import CHECKING_ARGUMENTS
 from distckpt.runtime.group import find_group
 from distckpt.runtime.ranks import Ranks
@@ -122,6 +123,7 @@ class CheckpointManager:
         if self._mirror:
             self._mirror.start()
 
+    @collector_paused()
     def save(self, step: int, metrics: Metrics | None = None) -> Checkpoint:
         """Save, commit, then prune. `step` counts finished steps.
 

@@ -25,7 +25,7 @@ else
 fi
 
 run_tests() {
-    "$ENVIRONMENT_PYTHON" -m pytest -q --numprocesses "${TEST_WORKERS:-2}" --dist worksteal "$@"
+    "$ENVIRONMENT_PYTHON" -m pytest -q --durations 10 --numprocesses "${TEST_WORKERS:-3}" --dist worksteal "$@"
 }
 
 case $lane in
@@ -34,11 +34,12 @@ default)
     ;;
 servers)
     launch_scripts/install_servers.sh
-    run_tests -m servers "$@"
+    run_tests -m servers --numprocesses 0 -rs "$@" # each worker would start servers of its own
     ;;
 xla)
     run_tests -m xla "$@"
-    run_tests -m "not servers and not xla and not slow" "$@"
+    # The storage layer and the tests of its faults do not depend on torch's version.
+    run_tests -m "not servers and not xla and not slow" --ignore tests/storage --ignore tests/faults "$@"
     ;;
 lint)
     "$ENVIRONMENT_PYTHON" -m ruff check .

@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Set before any import that reads them: nothing may look for a metadata server or leave loopback.
 os.environ.update(
@@ -23,5 +24,6 @@ import distckpt.functions
 import distckpt.manager  # noqa: F401
 
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts out ignoring it
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -105,7 +105,9 @@ class CheckpointReader(StorageReader):
         in_parallel(
             lambda reads, check: self._read_file(reads, planner, check),
             largest_first,
-            self.stored.source.parallel_files,
+            self.stored.source.threads_for(
+                sum(r.location.extent.size for reads in largest_first for r in reads)
+            ),
         )
         done: Future[None] = Future()
         done.set_result(None)

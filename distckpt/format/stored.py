@@ -36,7 +36,7 @@ _SMALLEST_EXTENT = len('["",[],0,""]')
 class Source(Protocol):
     """The part of `Storage` that reading needs."""
 
-    parallel_files: int
+    def threads_for(self, size: int) -> int: ...
 
     def url(self, path: str = "") -> str: ...
 

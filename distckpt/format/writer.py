@@ -68,14 +68,14 @@ class CheckpointWriter(StorageWriter):
         """Files of `previous` whose content is unchanged are linked or copied instead of written."""
         self._storage, self._directory, self._save_id, self._rank = storage, directory, save_id, rank
         self._progress, self._previous = progress, previous
-        self._threads = storage.parallel_files
+        self._one_at_a_time = False
         self._frozen: set[str] = set()
         self.started: list[str] = []
         """Every path that it may have created."""
 
     def write(self, tensors: Mapping[str, Pieces]) -> list[FileEntry]:
-        if any(isinstance(each, Deferred) for each in tensors.values()):
-            self._threads = 1  # so that one whole tensor at a time is in memory
+        # Each thread would hold a gathered tensor in memory.
+        self._one_at_a_time = any(isinstance(each, Deferred) for each in tensors.values())
         self._frozen = {key for key, each in tensors.items() if each.frozen}
         planner = PiecesSavePlanner(tensors)
         results = self.write_data(planner.create_local_plan(), planner).wait()
@@ -90,9 +90,8 @@ class CheckpointWriter(StorageWriter):
         for number, file in enumerate(files):
             file.path = f"{file.sources[0].folder}/{self._rank:05d}-{number:04d}-{self._save_id}.safetensors"
         files.sort(key=lambda file: -file.size)
-        written = in_parallel(
-            lambda file, check: self._write_file(file, planner, check), files, self._threads
-        )
+        threads = 1 if self._one_at_a_time else self._storage.threads_for(sum(file.size for file in files))
+        written = in_parallel(lambda file, check: self._write_file(file, planner, check), files, threads)
         entries = [FileEntry(file.path, file.size) for file in written]
         if written:
             entries.append(self._write_document(part_name(self._rank, self._save_id), Part(written)))

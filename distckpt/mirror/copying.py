@@ -61,7 +61,7 @@ def _copy_document(source: StoredCheckpoint, draft: Draft, path: str) -> None:
 def _read_back(
     copy: StoredCheckpoint, files: list[DataFile], documents: list[str], progress: Callable[[], None]
 ) -> None:
-    threads = copy.source.parallel_files
+    threads = copy.source.threads_for(sum(file.size for file in files))
     try:
         in_parallel(lambda path, _: len(copy.document_bytes(path)), documents, threads)
         in_parallel(lambda file, _: copy.verify(file, progress), files, threads)

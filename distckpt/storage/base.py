@@ -64,6 +64,10 @@ class Storage(ABC):
     on_progress: Callable[[], None] = staticmethod(lambda: None)
     """Called, from any thread, whenever an operation or a part of a long one has succeeded."""
 
+    def threads_for(self, size: int) -> int:
+        """How many files to move at once, when they hold `size` bytes together."""
+        return self.parallel_files
+
     @abstractmethod
     def url(self, path: str = "") -> str:
         """The absolute path or URL to show users, free of credentials."""

@@ -16,6 +16,7 @@ from distckpt.storage.retry import NO_SAFE_REPLACE, FaultError, Kind, RetryingSt
 
 _NO_RENAME = UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.EEXIST}
 _READ_AT_ONCE = 64 << 20
+_THREADS_FROM = 64 << 20
 
 
 class LocalStorage(RetryingStorage):
@@ -25,6 +26,10 @@ class LocalStorage(RetryingStorage):
     @cached_property
     def syncs_late(self) -> bool:  # type: ignore[override]
         return drive.holds(self._root)
+
+    def threads_for(self, size: int) -> int:
+        """With a second file under way, the disk is not idle while one is opened or synced."""
+        return 1 if size < _THREADS_FROM else min(4, os.cpu_count() or 1)
 
     def url(self, path: str = "") -> str:
         return os.path.join(self._root, checked(path)) if path else self._root

@@ -33,7 +33,9 @@ class RelayedSource:
 
     def __init__(self, ranks: Ranks, storage: Storage, visible: bool) -> None:
         self.ranks, self.storage, self.visible = ranks, storage, visible
-        self.parallel_files = storage.parallel_files if visible else 1
+
+    def threads_for(self, size: int) -> int:
+        return self.storage.threads_for(size) if self.visible else 1
 
     def url(self, path: str = "") -> str:
         return self.storage.url(path)

@@ -1,8 +1,10 @@
 import dataclasses
+import gc
 import logging
 import math
 import re
 import threading
+import time
 from datetime import datetime, timezone
 
 import numpy as np
@@ -12,9 +14,9 @@ import torch.distributed as dist
 
 import distckpt
 from distckpt import CheckpointError, CheckpointManager, CheckpointNotFoundError
-from tests.core.helpers import fails, names, steps
+from tests.core.helpers import Hooked, fails, names, steps
 from tests.support.models import assert_same, build, train, whole
-from tests.support.ranks import run_ranks
+from tests.support.ranks import run_alone, run_ranks
 
 
 def test_an_empty_root_resumes_at_zero_and_has_nothing_to_load(tmp_path):
@@ -242,3 +244,27 @@ def test_maybe_save_without_a_schedule_says_once_that_it_will_never_save(tmp_pat
     with CheckpointManager(tmp_path, {"x": {}}) as manager:
         assert not any(manager.maybe_save(step) for step in range(5))
     assert caplog.messages == ["maybe_save will never save: give the manager save_every, or call save()."]
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(tmp_path, enabled):
+    def run():
+        gc.enable() if enabled else gc.disable()
+        with CheckpointManager(tmp_path, {"x": {}}) as manager:
+            manager.save(1)
+            with fails(CheckpointNotFoundError):
+                manager.load(2)
+        return gc.isenabled()
+
+    assert run_alone(run) == enabled
+
+
+def test_a_long_save_gives_the_garbage_collector_back_early(tmp_path, monkeypatch):
+    def wait_for_it():
+        while not gc.isenabled():
+            time.sleep(0.01)
+
+    monkeypatch.setattr(distckpt.runtime.collector, "LONGEST_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(Hooked, "hook", staticmethod(wait_for_it))
+    with CheckpointManager(tmp_path, {"x": Hooked()}) as manager:
+        assert manager.save(1).committed

@@ -161,6 +161,7 @@ def test_a_loader_can_be_sent_to_a_spawned_process():
 
 def split(rank):
     group = [dist.new_group([0, 2]), dist.new_group([1, 3])][rank % 2]
+    dist.barrier()  # no rank may exit while others still connect
     options = [{}, {"process_group": group}, {"distributed": False}]
     return [next(iter(ResumableLoader(range(8), 2, collate_fn=list, **each))) for each in options]
 
