@@ -21,7 +21,7 @@ from distckpt.format.stored import StoredCheckpoint, join
 from distckpt.runtime.collector import collector_paused
 from distckpt.runtime.ranks import Ranks, each_item
 from distckpt.state.adapter import Adapter, Restore
-from distckpt.storage import Storage
+from distckpt.storage import MissingFileError, Storage
 from distckpt.transfer.progress import reporting
 from distckpt.transfer.relay import RelayedSource, relaying
 
@@ -68,6 +68,8 @@ class Request:
     strict: bool
     on_resize: str
     spoilage: Spoilage = field(default_factory=Spoilage)
+    leader_alone: bool = False
+    """Whether rank 0 does all the writing, so that other ranks may never have had access to the storage."""
 
 
 class Choice(msgspec.Struct):
@@ -136,7 +138,7 @@ def _load(ranks: Ranks, storage: Storage, choice: Choice, request: Request) -> C
     """Nothing is changed until all is known to fit."""
     restores: dict[str, Restore] = {}
     with ranks.together("opening the checkpoint"):
-        reader = CheckpointReader(_open(ranks, storage, choice), ranks.progress)
+        reader = CheckpointReader(_open(ranks, storage, choice, request.leader_alone), ranks.progress)
     with _sharing(ranks, reader.stored):
         with ranks.together("reading the index"):
             saved_items = list(reader.stored.index.items)
@@ -155,11 +157,11 @@ def _load(ranks: Ranks, storage: Storage, choice: Choice, request: Request) -> C
     return replace(choice.record, missing=missing, unexpected=unexpected, mismatched=mismatched)
 
 
-def _open(ranks: Ranks, storage: Storage, choice: Choice) -> StoredCheckpoint:
+def _open(ranks: Ranks, storage: Storage, choice: Choice, leader_alone: bool) -> StoredCheckpoint:
     if ranks.leads:
         return StoredCheckpoint(storage, choice.name, choice.manifest)
     visible = False
-    with suppress(StorageError):  # a rank that is denied the root has saved through rank 0, too
+    with suppress(StorageError if leader_alone else MissingFileError):
         visible = choice.manifest.save_id.encode() in storage.read(join(choice.name, MANIFEST), 4096)
     return StoredCheckpoint(RelayedSource(ranks, storage, visible), choice.name, choice.manifest)
 

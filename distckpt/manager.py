@@ -252,7 +252,12 @@ class CheckpointManager:
         self, call: str, which: int | str | None, only: list[str] | None, strict: bool
     ) -> Checkpoint | None:
         request = loading.Request(
-            self._adapters, only, options.flag("strict", strict), self._on_resize, self._spoilage
+            self._adapters,
+            only,
+            options.flag("strict", strict),
+            self._on_resize,
+            self._spoilage,
+            self._run.format == "full",
         )
         chooser = RunChooser(self._run.history, which)
         ranks = self._begin()

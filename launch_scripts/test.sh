@@ -25,6 +25,7 @@ else
 fi
 
 run_tests() {
+    "$ENVIRONMENT_PYTHON" -m compileall -q distckpt # for the many interpreters that the tests start
     "$ENVIRONMENT_PYTHON" -m pytest -q --durations 10 --numprocesses "${TEST_WORKERS:-3}" --dist worksteal "$@"
 }
 
@@ -38,8 +39,7 @@ servers)
     ;;
 xla)
     run_tests -m xla "$@"
-    # The storage layer and the tests of its faults do not depend on torch's version.
-    run_tests -m "not servers and not xla and not slow" --ignore tests/storage --ignore tests/faults "$@"
+    run_tests -m "not xla and not slow" tests/{core,state,data,frozen} tests/cli/test_export*.py "$@"
     ;;
 lint)
     "$ENVIRONMENT_PYTHON" -m ruff check .
