@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from distckpt.errors import StorageError
-from distckpt.storage import MissingFileError, Storage
+from distckpt.storage import MissingFileError, Storage, StorageFullError
 
 PROBE_PREFIX = ".distckpt-probe-"
 
@@ -17,7 +17,10 @@ def leave(storage: Storage) -> str:
     name = PROBE_PREFIX + secrets.token_hex(8)
     try:
         storage.make_directory("")
-        storage.write(name, list, 0)  # empty, so that a job can still resume from a full disk
+        try:
+            storage.write(name, lambda: [b"\n"], 1)  # a FUSE mount may store an empty one after its removal
+        except StorageFullError:
+            storage.write(name, list, 0)  # a job can still resume from a full disk
     except StorageError as error:
         raise StorageError(
             f"{error}\nA manager needs a root that it can write to. To load without that, "

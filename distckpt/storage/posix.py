@@ -59,8 +59,8 @@ def write_file(
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
     except FileNotFoundError:
         raise unseen(os.path.dirname(path), "its directory does not exist") from None
+    written = queued = 0
     try:
-        written = queued = 0
         for buffer in _gathered(buffers):
             written += len(buffer)
             while buffer:
@@ -72,8 +72,14 @@ def write_file(
         with ignoring(UNSUPPORTED):
             os.fsync(descriptor)
     except BaseException:
-        with suppress(OSError):
-            os.close(descriptor)
+        try:
+            # rclone stores an unwritten file only after close has returned, too late for its removal.
+            if not written:
+                with suppress(OSError):
+                    os.write(descriptor, b"\0")
+        finally:
+            with suppress(OSError):
+                os.close(descriptor)
         raise
     os.close(descriptor)
 

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 
 import distckpt
 from distckpt import CheckpointManager, CheckpointPathError, StorageError
+from distckpt.catalog import probe
 from distckpt.storage import open_directory
 from tests.storage import proxy as faults
 from tests.storage.helpers import MIB, get, on
@@ -254,3 +255,13 @@ def test_keeping_one_checkpoint_on_drive_earns_a_warning(drive, tmp_path, caplog
     for root in (tmp_path / "disk", drive.url):
         CheckpointManager(root, {"weights": torch.ones(3)}, **retention).close()
     assert caplog.text.count("syncs late") == warns
+
+
+@on("rclone_mount")
+def test_what_is_removed_at_once_stays_removed(storage):
+    storage.make_directory("")
+    for number in range(100):
+        probe.take_back(storage, probe.leave(storage))
+        with pytest.raises(ValueError, match="announced"):
+            storage.write(str(number), lambda: [b"data"], 3)
+    assert storage.listing() == ([], [])
