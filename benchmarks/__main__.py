@@ -34,7 +34,7 @@ def main():
     parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(SECTIONS)}")
     parser.add_argument("--disk", type=Path, default="runs", help="a directory on the disk to measure")
     parser.add_argument("--tmpfs", type=Path, default="/dev/shm")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")

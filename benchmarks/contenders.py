@@ -8,6 +8,7 @@ import fsspec
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -152,10 +153,10 @@ class DcpS3(Dcp):
     name = "DCP over s3fs"
 
     def writer(self):
-        return dcp._fsspec_filesystem.FsspecWriter(self.path, sync_files=False, **self.options)
+        return FsspecWriter(self.path, sync_files=False, **self.options)
 
     def reader(self):
-        return dcp._fsspec_filesystem.FsspecReader(self.path, **self.options)
+        return FsspecReader(self.path, **self.options)
 
     def clear(self):
         super().clear()
