@@ -25,6 +25,7 @@ else
 fi
 
 run_tests() {
+    sync # behind a fresh install's gigabytes, one fsync can outlast the tests' short timeouts
     "$ENVIRONMENT_PYTHON" -m compileall -q distckpt # for the many interpreters that the tests start
     "$ENVIRONMENT_PYTHON" -m pytest -q --durations 10 --numprocesses "${TEST_WORKERS:-3}" --dist worksteal "$@"
 }
