@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import io
 import math
+import pickle
 import posixpath
 import re
 import zipfile
@@ -15,7 +16,7 @@ from typing import IO, Any
 import msgspec
 import safetensors.torch
 
-from distckpt.convert.foreign_pickles import Outline, load_torch, tensors_in
+from distckpt.convert.foreign_pickles import Outline, legacy_size, load_torch, tensors_in
 from distckpt.convert.foreign_source import CHUNK, Findings, Problem, Source, counted, os_errors, some
 from distckpt.errors import CorruptCheckpointError, UnsupportedValueError
 from distckpt.format.dtypes import DTYPES
@@ -198,6 +199,16 @@ def _without_storage(hollow: list[str], shapes: Mapping[str, Sequence[int]]) -> 
 
 
 def _check_legacy(source: Source, path: str, allow_pickle: bool) -> Findings:
+    # The newest torch loads this format only by running its pickle, so the length is checked without it.
+    with os_errors(source.url(path)), open(source.local(path), "rb") as file:
+        try:
+            whole = legacy_size(file) <= file.seek(0, io.SEEK_END)
+        except (EOFError, pickle.UnpicklingError):
+            whole = False
+        except (AttributeError, LookupError, MemoryError, OverflowError, TypeError, ValueError):
+            whole = True  # not a pickle that an outline can follow; loading it will tell
+    if not whole:
+        return source.problem(path, f"It is cut short or damaged. {CUT_SHORT}")
     try:
         read_file(source, path, allow_pickle)
     except UnsupportedValueError as error:

@@ -18,6 +18,8 @@ import torch
 
 from distckpt.errors import CorruptCheckpointError, UnsupportedValueError
 
+_STORAGE_ITEMSIZES = {"Short": 2, "Half": 2, "BFloat16": 2, "Int": 4, "Float": 4, "Long": 8, "Double": 8}
+_STORAGE_ITEMSIZES |= {"ComplexFloat": 8, "ComplexDouble": 16}
 _PLAIN_CLASSES = [
     argparse.Namespace,
     types.SimpleNamespace,
@@ -139,8 +141,8 @@ class Inert:
 class Outline(pickle.Unpickler):
     """Gives the shape of any pickle, with an `Inert` for each object. It imports and calls nothing."""
 
-    def __init__(self, data: bytes) -> None:
-        super().__init__(io.BytesIO(data), encoding="latin-1")
+    def __init__(self, data: bytes | IO[bytes]) -> None:
+        super().__init__(io.BytesIO(data) if isinstance(data, bytes) else data, encoding="latin-1")
         self.names: dict[str, type[Inert]] = {}
 
     def find_class(self, module: str, name: str) -> type[Inert]:
@@ -149,6 +151,22 @@ class Outline(pickle.Unpickler):
 
     def persistent_load(self, identity: Any) -> Any:
         return identity
+
+
+def legacy_size(file: IO[bytes]) -> int:
+    """The size that a file in torch's old format should have: five pickles, then each storage."""
+    sizes = {}
+
+    class Storages(Outline):
+        def persistent_load(self, identity: Any) -> Any:
+            if identity[0] == "storage":
+                kind = identity[1].name.rpartition(".")[2].removesuffix("Storage")
+                sizes[identity[2]] = 8 + identity[4] * _STORAGE_ITEMSIZES.get(kind, 1)
+            return identity
+
+    for _ in range(5):
+        Storages(file).load()
+    return file.tell() + int(sum(sizes.values()))
 
 
 class PickledTensor(NamedTuple):

@@ -57,7 +57,9 @@ def test_training_goes_on_identically(tmp_path, tool, optimizer):
             dcp.save(state_dicts(old), checkpoint_id=tmp_path / "old")
     else:
         torch.save(state_dicts(old), tmp_path / "old", _use_new_zipfile_serialization=tool == "torch.save")
-    report = import_checkpoint(tmp_path / "old", tmp_path / "run")
+    # torch 2.16 has no safe way to load its old format.
+    trusted = tool == "old format" and torch.__version__ >= "2.14"
+    report = import_checkpoint(tmp_path / "old", tmp_path / "run", allow_pickle=trusted)
     assert not report.omitted
     assert f"by {'name' if optimizer == 'named' else 'position'}" in report.carried[1].detail
 
