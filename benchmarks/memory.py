@@ -29,10 +29,10 @@ def extra_peak(work):
 def peaks(setting):
     def measure(strategy):
         state = gpt2(strategy)
-        sharded = c.Ours(state, setting.tmpfs, format="sharded")
-        full = c.Ours(state, setting.tmpfs, name="full", format="full")
+        sharded = c.Ours(state, setting.tmpfs / strategy, format="sharded")
+        full = c.Ours(state, setting.tmpfs / strategy, name="full", format="full")
         background = c.Ours(
-            state, setting.tmpfs, name="async", format="sharded", async_save=True, keep_last=1
+            state, setting.tmpfs / strategy, name="async", format="sharded", async_save=True, keep_last=1
         )
         levels = []
 
