@@ -87,6 +87,8 @@ UNUSUAL = {
 
 @pytest.mark.parametrize("name", UNUSUAL)
 def test_unusual_modules_return(tmp_path, name):
+    if name == "scripted" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     model, fresh = UNUSUAL[name](), UNUSUAL[name]()
     save(tmp_path, {"model": nn.DataParallel(model)})
     load(tmp_path, {"model": fresh})
