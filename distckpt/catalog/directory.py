@@ -193,5 +193,7 @@ def _delete_files(storage: Storage, name: str, files: Collection[str]) -> None:
     for folder in storage.listing(name).directories:
         storage.remove_directory(join(name, folder))
     storage.sync_directory(name)
-    storage.remove([join(name, marker) for marker in markers])
+    # A writer that finds its own marker, and no other, takes its data to be whole.
+    for last in (False, True):
+        storage.remove([join(name, marker) for marker in markers if marker.startswith(DELETING) == last])
     storage.remove_directory(name)

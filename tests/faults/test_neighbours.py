@@ -10,7 +10,7 @@ import distckpt
 from distckpt import CheckpointNotFoundError, StepConflictError, StorageError
 from distckpt.catalog import pruning
 from distckpt.catalog.entries import Catalog
-from distckpt.storage import open_directory
+from distckpt.storage import open_directory, posix
 from tests.faults.job import Job, damaged_in, files_in, fill, leftovers, resumed
 from tests.faults.operations import CHANGES, READS, At, watching
 
@@ -107,7 +107,13 @@ def test_two_jobs_that_are_both_under_way_are_detected_and_nothing_is_lost(root,
     print(f"\ninterleavings: {len(points) ** 2}")
 
 
-def test_a_sweep_and_the_commit_of_a_writer_taken_for_dead_never_both_succeed(root):
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_sweep_and_the_commit_of_a_writer_taken_for_dead_never_both_succeed(root, monkeypatch, backwards):
+    def in_order(directory, entries=posix.entries):
+        return sorted(entries(directory), key=lambda entry: entry.name, reverse=backwards)
+
+    monkeypatch.setattr(posix, "entries", in_order)  # a directory's own order is a matter of chance
+
     def attempt(root, number):
         with Job(root, keep_last=1) as job:
             job.resume()
