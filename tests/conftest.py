@@ -24,6 +24,8 @@ import distckpt.functions
 import distckpt.manager  # noqa: F401
 
 torch.set_num_threads(1)
+# A forked child makes torch's thread pool anew at its first use, and aborts if two threads race to do it.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts out ignoring it
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

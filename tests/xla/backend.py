@@ -86,6 +86,7 @@ class _Replica:
         try:
             outcome = Outcome(value=self.function(rank, *self.args, **self.options), finished=True)
         except BaseException as error:
+            traceback.print_exc()  # the other replicas may abort the process before the file is read
             outcome = Outcome(error=error, trace=traceback.format_exc(), finished=True)
         Path(self.folder, str(rank)).write_bytes(pickle.dumps(outcome))
 
