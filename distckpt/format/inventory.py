@@ -11,7 +11,7 @@ from msgspec.msgpack import encode
 
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.dtypes import DTYPES, dtype_name
-from distckpt.format.index import Sharing, address
+from distckpt.format.index import Dims, Sharing, address
 from distckpt.format.memory import stream
 from distckpt.format.placement import Bounds, Duty, Holding, Inventory, ItemValues
 from distckpt.format.planners import Pieces
@@ -82,13 +82,15 @@ def owned(tensors: Tensors, duties: Iterable[Duty]) -> dict[str, Pieces]:
     """This rank's pieces by their addresses: the flat dict that DCP is given."""
     flat: dict[str, Pieces] = {}
     for duty in duties:
-        shards = tensors[duty.item][duty.key]
-        if 0 in shards.shape:
-            piece = Piece(duty.offsets, torch.empty(shards.shape, dtype=shards.dtype, device="cpu"))
-        else:
-            piece = next(p for p in shards.pieces if tuple(p.offsets) == duty.offsets and p.data.numel())
-        where = address(duty.item, duty.key, duty.name)
-        if where not in flat:
-            flat[where] = Pieces(shards.dtype, tuple(shards.shape), [], shards.frozen)
-        flat[where].pieces.append(piece)
+        for key, name in duty.names():
+            shards = tensors[duty.item][key]
+            if (where := address(duty.item, key, name)) not in flat:
+                flat[where] = Pieces(shards.dtype, tuple(shards.shape), [], shards.frozen)
+            flat[where].pieces.append(_piece_at(shards, duty.offsets))
     return flat
+
+
+def _piece_at(shards: Shards, offsets: Dims) -> Piece:
+    if 0 in shards.shape:
+        return Piece(offsets, torch.empty(shards.shape, dtype=shards.dtype, device="cpu"))
+    return next(piece for piece in shards.pieces if tuple(piece.offsets) == offsets and piece.data.numel())

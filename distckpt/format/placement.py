@@ -13,7 +13,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
-from msgspec.msgpack import Decoder
+import numpy as np
+from msgspec.msgpack import Decoder, encode
+from numpy.typing import NDArray
 
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.dtypes import DTYPES
@@ -62,26 +64,39 @@ class ItemValues(msgspec.Struct, array_like=True):
 
 
 class Duty(msgspec.Struct, array_like=True, gc=False):
-    """A piece that a rank owns: it writes it, or sends it to rank 0 for a full checkpoint."""
+    """Pieces that a rank owns: it writes them, or sends them to rank 0 for a full checkpoint.
+
+    They are those at `offsets` of an item's tensors that are cut alike, so rank 0 handles no single shard.
+    """
 
     item: str
-    key: str
-    name: str | None
     offsets: Dims
+    encoded_names: bytes
+
+    def names(self) -> list[tuple[str, str | None]]:
+        """Each tensor's key, and its `StoredTensor.name`."""
+        return _decode_names(self.encoded_names)
 
 
 _Source = tuple[int, int]
 """A cohort of ranks with the same holdings, and the number of the cut that they hold."""
 
 
+class _Owners(NamedTuple):
+    layout: int
+    writers: NDArray[np.int64]
+    elements: NDArray[np.int64]
+
+
 class _Spread(NamedTuple):
     holders: dict[Bounds, list[int]]
     ranks: list[int]
-    layouts: dict[int, int]
-    """The layouts made of it so far, by which of each piece's holders owns it."""
+    owners: dict[int, _Owners]
+    """The choices made so far, by which of each piece's holders owns it."""
 
 
 _decode_holdings = Decoder(list[Holding]).decode
+_decode_names = Decoder(list[tuple[str, str | None]]).decode
 _decode_values = Decoder(ItemValues).decode
 
 
@@ -94,13 +109,13 @@ class Placement:
         self.contested: list[tuple[str, str]] = []
         """Items and keys left out: several wrappers hold them, and only a hash can tell if they agree."""
         self._numbers: dict[Layout, int] = {}
-        self._loads = [0] * world_size
+        self._loads = np.zeros(world_size, np.int64)
         self._balance = balance
 
     def extended(self, inventories: Sequence[Inventory]) -> tuple[Placement, list[list[Duty]]]:
         """A new placement that also has these tensors, and each rank's duties among them."""
         new = copy.copy(self)
-        new.layouts, new._numbers, new._loads = list(self.layouts), dict(self._numbers), list(self._loads)
+        new.layouts, new._numbers, new._loads = list(self.layouts), dict(self._numbers), self._loads.copy()
         new.contested = []
         new.tensors = {item: dict(tensors) for item, tensors in self.tensors.items()}
         duties: list[list[Duty]] = [[] for _ in inventories]
@@ -118,6 +133,7 @@ class Placement:
         members = list(cohorts.values())
         spreads: dict[tuple[Dims, tuple[_Source, ...]], _Spread] = {}
         tensors = self.tensors.setdefault(item, {})
+        by_layout: dict[int, list[tuple[str, str | None]]] = defaultdict(list)
         for key, distinct in _distinct_copies(cohorts).items():
             if len(distinct) > 1 and not distinct[0][0].digest:
                 self.contested.append((item, key))
@@ -130,24 +146,27 @@ class Placement:
                     spread = spreads[signature] = _spread(item, holding, sources, members, inventories)
                 name = f"{key}@{spread.ranks[0]}" if stored or key == RESERVED_NAME else None
                 ranks = None if alone and holding.sharing is not Sharing.PER_RANK else spread.ranks
-                layout = self._choose_owners(holding.shape, spread)
+                layout, writers, elements = self._choose_owners(holding.shape, spread)
                 stored.append(StoredTensor(holding.dtype, layout, holding.sharing, ranks, name))
                 itemsize = DTYPES[holding.dtype].itemsize
                 self.size_bytes += math.prod(holding.shape) * itemsize
-                for box in self.layouts[layout].boxes:
-                    self._loads[box.writer] += math.prod(box.sizes) * itemsize
-                    duties[box.writer].append(Duty(item, key, name, box.offsets))
+                np.add.at(self._loads, writers, elements * itemsize)
+                by_layout[layout].append((key, name))
+        for layout, names in by_layout.items():
+            encoded = encode(names)
+            for box in self.layouts[layout].boxes:
+                duties[box.writer].append(Duty(item, box.offsets, encoded))
 
-    def _choose_owners(self, shape: Dims, spread: _Spread) -> int:
-        first = next(iter(spread.holders.values()))
-        turn = first.index(min(first, key=self._loads.__getitem__)) if self._balance else 0
-        if turn not in spread.layouts:
-            boxes = (Box(*bounds, ranks[turn % len(ranks)]) for bounds, ranks in spread.holders.items())
-            layout = Layout(shape, tuple(boxes))
-            spread.layouts[turn] = self._numbers.setdefault(layout, len(self.layouts))
-            if spread.layouts[turn] == len(self.layouts):
+    def _choose_owners(self, shape: Dims, spread: _Spread) -> _Owners:
+        turn = int(self._loads[next(iter(spread.holders.values()))].argmin()) if self._balance else 0
+        if turn not in spread.owners:
+            boxes = tuple(Box(*bounds, ranks[turn % len(ranks)]) for bounds, ranks in spread.holders.items())
+            number = self._numbers.setdefault(layout := Layout(shape, boxes), len(self.layouts))
+            if number == len(self.layouts):
                 self.layouts.append(layout)
-        return spread.layouts[turn]
+            writers, elements = np.array([(box.writer, math.prod(box.sizes)) for box in boxes], np.int64).T
+            spread.owners[turn] = _Owners(number, writers, elements)
+        return spread.owners[turn]
 
     def stored(self) -> Iterator[tuple[str, str, Layout]]:
         """The address, dtype and layout of every copy."""

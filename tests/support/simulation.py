@@ -15,6 +15,7 @@ from distckpt.format.snapshot import Field, ItemSnapshot, Piece, Shards
 from distckpt.format.writer import FILE_BYTES, CheckpointWriter
 from distckpt.history import History, new_save_id
 from distckpt.policy.retention import Retention
+from distckpt.runtime.collector import collector_paused
 from distckpt.storage import open_directory
 
 
@@ -47,7 +48,8 @@ class Job:
     """A model with AdamW. Only the data of the first layer's weights is real; other files are holes."""
 
     def __init__(self, root, shapes, ranks):
-        self.storage, self.ranks = open_directory(root), ranks
+        self.storage, self.ranks, self.step = open_directory(root), ranks, 0
+        self.name = f"{ranks} simulated ranks"
         self.history = History(self.storage, Retention(keep_last=1), 600, None)
         self.layer = {key: shape for key, shape in shapes.items() if key.startswith("layers.0.")}
         moments = {
@@ -70,6 +72,7 @@ class Job:
         }
         return {name: {key: shards[shape] for key, shape in shapes.items()} for name, shapes in items.items()}
 
+    @collector_paused()  # as `save` is
     def plan(self):
         inventories = [decode(offer, type=Inventory) for offer in self.offers]
         self.placement, duties = Placement(self.ranks, balance=True).extended(inventories)
@@ -77,12 +80,13 @@ class Job:
         self.index = self.placement.index(self.values, gathered=False)
 
     def pretend_to_write(self):
-        self.draft = self.history.begin(1, 0, new_save_id())
+        self.step += 1
+        self.draft = self.history.begin(self.step, 0, new_save_id())
         self.draft.create(self.items)
         self.files = []
         for rank in range(self.ranks):
             duties = decode(self.duties[rank], type=list[Duty]) if rank < 4 else []
-            duties = [duty for duty in duties if duty.item == "model" and duty.key in self.layer]
+            duties = [self.within_layer(duty) for duty in duties if duty.item == "model"]
             self.files += self.writer(rank).write(
                 inventory.owned(self.tensors(rank, {"model": self.layer}, "cpu"), duties) if duties else {}
             )
@@ -96,6 +100,9 @@ class Job:
             if not duties:
                 self.hole(part_name(rank, self.draft.save_id), 300 * len(self.items["model"]), "0" * 16)
 
+    def within_layer(self, duty):
+        return Duty(duty.item, duty.offsets, encode([pair for pair in duty.names() if pair[0] in self.layer]))
+
     def hole(self, path, size, checksum=None):
         with open(self.storage.url(f"{self.draft.name}/{path}"), "wb") as file:
             file.truncate(size)
@@ -106,7 +113,7 @@ class Job:
 
     def commit(self):
         files = [*self.files, self.writer(0).write_index(self.index)]
-        self.entry = self.history.commit(self.draft, 1, {}, "sharded", self.ranks, files)
+        self.entry = self.history.commit(self.draft, self.step, {}, "sharded", self.ranks, files)
 
     def document_sizes(self):
         names = {"manifest": "manifest.json", "index": f"index-{self.draft.save_id}.json"}
