@@ -19,9 +19,9 @@ Locate = Callable[[torch.Tensor], Shards]
 class Capture:
     """Gives every tensor a key of its own, and tied tensors the same one."""
 
-    def __init__(self, name: str, kind: str, allow_pickle: bool) -> None:
+    def __init__(self, name: str, kind: str, allow_pickle: bool, locator: Locator | None = None) -> None:
         self.snapshot = ItemSnapshot(kind)
-        self.locator = Locator()
+        self.locator = locator or Locator()
         self._name = name
         self._allow_pickle = allow_pickle
         self._stored: dict[Hashable, tuple[str, torch.Tensor]] = {}

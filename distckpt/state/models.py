@@ -34,6 +34,8 @@ class Models:
 
     def __init__(self) -> None:
         self.adapters: dict[str, ModuleAdapter] = {}
+        self.locator = Locator()
+        """Shared, since an optimizer's tensors are laid out as its model's are."""
 
     def hold(self, identity: Hashable) -> bool:
         """Whether a tensor, given by its `Locator.identity`, is a parameter or buffer of any module."""
@@ -76,7 +78,7 @@ class Models:
     @cached_property
     def _by_shape(self) -> dict[Dims, dict[str, torch.Tensor]]:
         """DTensors come first."""
-        is_dtensor = Locator().is_dtensor
+        is_dtensor = self.locator.is_dtensor
         named = [pair for adapter in self.adapters.values() for pair in adapter.survey.parameters.items()]
         by_shape: dict[Dims, dict[str, torch.Tensor]] = {}
         for name, parameter in sorted(named, key=lambda pair: not is_dtensor(pair[1])):
@@ -86,7 +88,7 @@ class Models:
 
     @cached_property
     def _identities(self) -> set[Hashable]:
-        identity = Locator().identity
+        identity = self.locator.identity
         return {
             identity(tensor)
             for adapter in self.adapters.values()

@@ -44,7 +44,7 @@ class ModuleAdapter(Adapter):
 
     def capture(self) -> ItemSnapshot:
         survey = self.survey
-        capture = Capture(self.name, MODULE, self.context.allow_pickle)
+        capture = Capture(self.name, MODULE, self.context.allow_pickle, self.models.locator)
         snapshot = capture.snapshot
         locate = partial(survey.locate, locator=capture.locator)
         for key, value in survey.state_dict().items():

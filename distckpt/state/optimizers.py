@@ -79,7 +79,7 @@ class OptimizerAdapter(Adapter):
         packed = self.local.state_dict()
         if (states := _by_parameter(packed, self.local)) is None:
             return self._as_a_whole.capture()
-        capture = Capture(self.name, OPTIMIZER, self.context.allow_pickle)
+        capture = Capture(self.name, OPTIMIZER, self.context.allow_pickle, self.models.locator)
         fields = capture.snapshot.fields
         capture.add(CLASS, type(self.local).__name__, Sharing.COMPARED)
         groups = packed["param_groups"] if self.local is self.optimizer else self.optimizer.param_groups

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import get_process_group_ranks
@@ -29,13 +29,22 @@ class Unusable(UnsupportedValueError):
     """A tensor that can be neither saved nor loaded into. The text follows the tensor's key."""
 
 
+class _Geometry(NamedTuple):
+    shape: Dims
+    offsets: Dims
+    sizes: Dims | None
+    """None if this rank holds nothing."""
+    group: int
+
+
 class Locator:
     """Finds tensors' shards, and remembers the geometry of each DTensor layout that it meets."""
 
     def __init__(self) -> None:
         self._dtensor = imported("torch.distributed.tensor", "DTensor")
         self._sharded_tensor = imported("torch.distributed._shard.sharded_tensor", "ShardedTensor")
-        self._layouts: dict[Hashable, tuple[Dims, Dims, Dims, int]] = {}
+        self._layouts: dict[Hashable, _Geometry] = {}
+        self._lowest_ranks: dict[Hashable, int] = {}
 
     def is_dtensor(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, self._dtensor) and not on_xla(tensor)
@@ -56,9 +65,11 @@ class Locator:
 
     def identity(self, tensor: torch.Tensor) -> Hashable:
         """Equal for tied tensors, on every rank, for as long as they live."""
-        if type(tensor) not in _PLAIN and self.is_dtensor(tensor):
-            return tensor.shape, self.identity(torch_private.local_tensor(tensor))
-        if type(tensor) not in _PLAIN or on_xla(tensor) or tensor.layout != torch.strided or tensor.is_nested:
+        if type(tensor) not in _PLAIN:
+            if self.is_dtensor(tensor):
+                return tensor.shape, self.identity(torch_private.local_tensor(tensor))
+            return id(tensor)
+        if on_xla(tensor) or tensor.layout != torch.strided or tensor.is_nested:
             return id(tensor)
         return (
             torch_private.storage_identity(tensor.untyped_storage()),
@@ -73,10 +84,10 @@ class Locator:
     def _distributed(self, tensor: Any) -> Shards:
         layout = torch_private.dtensor_layout(tensor)
         if (known := self._layouts.get(layout)) is None:
-            known = self._layouts[layout] = _geometry(tensor)
+            known = self._layouts[layout] = self._geometry(tensor)
         shape, offsets, sizes, group = known
         data = dense(torch_private.local_tensor(tensor))
-        if tensor.device_mesh.get_coordinate() is None or 0 in sizes:
+        if sizes is None:
             pieces = [] if 0 not in shape else [Piece((0,) * len(shape), data.new_empty(shape))]
         elif data.shape == sizes:
             pieces = [Piece(offsets, data)]
@@ -86,6 +97,19 @@ class Locator:
                 f"{sizes}. For uneven shards, pass shape and stride to DTensor.from_local."
             )
         return Spread(data.dtype, shape, pieces, Sharing.WRAPPED, group)
+
+    def _geometry(self, tensor: Any) -> _Geometry:
+        if any(placement.is_partial() for placement in tensor.placements):
+            raise Unusable(
+                "is a DTensor with a Partial placement, whose value no rank holds. "
+                "Redistribute it to Replicate or Shard, or put its to_local() in the state."
+            )
+        dense(torch_private.local_tensor(tensor))
+        (chunk,), mesh = tensor.__create_chunk_list__(), tensor.device_mesh
+        if mesh not in self._lowest_ranks:
+            self._lowest_ranks[mesh] = min(mesh.mesh.flatten().tolist())
+        sizes = None if mesh.get_coordinate() is None or 0 in chunk.sizes else tuple(chunk.sizes)
+        return _Geometry(tuple(tensor.shape), tuple(chunk.offsets), sizes, self._lowest_ranks[mesh])
 
 
 def shards_of(tensor: torch.Tensor, sharing: Sharing, key: str = "the tensor") -> Shards:
@@ -145,18 +169,6 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
                 "while it is valid."
             )
     return tensor.data
-
-
-def _geometry(tensor: Any) -> tuple[Dims, Dims, Dims, int]:
-    if any(placement.is_partial() for placement in tensor.placements):
-        raise Unusable(
-            "is a DTensor with a Partial placement, whose value no rank holds. "
-            "Redistribute it to Replicate or Shard, or put its to_local() in the state."
-        )
-    dense(torch_private.local_tensor(tensor))
-    (chunk,) = tensor.__create_chunk_list__()
-    ranks = tensor.device_mesh.mesh
-    return tuple(tensor.shape), tuple(chunk.offsets), tuple(chunk.sizes), min(ranks.flatten().tolist())
 
 
 def _sharded_tensor(tensor: Any) -> Shards:
