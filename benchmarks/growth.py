@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks import contenders as c
-from benchmarks.measuring import interleaved, on_ranks, ratio, report, target, timed
+from benchmarks.measuring import interleaved, on_ranks, ratio, report, target
 from benchmarks.speed import loads, saves
 from benchmarks.workload import tiny_gpt2
 from tests.support import simulation
@@ -44,7 +44,7 @@ def crowded_root(setting):
 
         for _ in range(1000):
             save(crowded)
-        return interleaved([empty, crowded], 6 * setting.rounds, save, lambda _: empty.clear(), collect=False)
+        return interleaved([empty, crowded], 6 * setting.rounds, save, lambda _: empty.clear(), large=False)
 
     for label, place in (("tmpfs", setting.tmpfs), ("disk", setting.disk)):
         times = on_ranks(2, lambda _, place=place: measure(place))[0]
@@ -53,16 +53,16 @@ def crowded_root(setting):
 
 
 def many_ranks(setting):
-    def measure(ranks):
-        job = simulation.Job(setting.tmpfs / str(ranks), simulation.llama_70b(), ranks)
-        figures = {"rank 0's planning, s": timed(job.plan)}
-        job.pretend_to_write()
-        figures["its commit, s"] = timed(job.commit)
-        figures |= {f"{name}, kB": size / 1000 for name, size in job.document_sizes().items()}
-        return figures, job.load_one_layer()
+    def measure(_):
+        jobs = [simulation.Job(setting.tmpfs / str(n), simulation.llama_70b(), n) for n in (128, 1024)]
+        planning = interleaved(jobs, setting.rounds, simulation.Job.plan)
+        commit = interleaved(jobs, setting.rounds, simulation.Job.commit, simulation.Job.pretend_to_write)
+        return planning, commit, [job.document_sizes() for job in jobs], jobs[1].load_one_layer()
 
-    (few, _), (many, (needed, read)) = (on_ranks(1, lambda _, n=n: measure(n))[0] for n in (128, 1024))
-    print("\nA 70B model with AdamW on 128 and 1,024 simulated ranks: eight times the shards")
-    for label in few:
-        target(f"{label}: {few[label]:.4g} and {many[label]:.4g}", many[label] / few[label], at_most=8)
+    planning, commit, (few, many), (needed, read) = on_ranks(1, measure)[0]
+    for work, times in (("planning", planning), ("commit", commit)):
+        report(f"Rank 0's {work} for a 70B model with AdamW, with eight times the shards", times)
+        target("growth", ratio(times, *reversed(times)), at_most=8)
+    for name in few:
+        target(f"the {name}, from {few[name]} to {many[name]} bytes", many[name] / few[name], at_most=8)
     print(f"  a rank of 1,000 that loads one layer of the 1,024 needs {needed} bytes, and reads {read}")

@@ -1,6 +1,7 @@
 """Interleaved timing across ranks, and the printing of results."""
 
 import gc
+import mmap
 import os
 import statistics
 import time
@@ -42,18 +43,26 @@ def timed(work):
     return time.perf_counter() - start
 
 
-def interleaved(contenders, rounds, work, before=lambda _: None, after=lambda _: None, collect=True):
+def interleaved(contenders, rounds, work, before=lambda _: None, after=lambda _: None, large=True):
     """Each contender's times. They take turns, in an order that rotates, after one round to warm up."""
     times = {contender.name: [] for contender in contenders}
     for turn in range(rounds + 1):
         first = turn % len(contenders)
         for contender in contenders[first:] + contenders[:first]:
             before(contender)
-            if collect:
+            if large:
                 gc.collect()
+                warm_free_memory()
             times[contender.name].append(timed(lambda contender=contender: work(contender)))
             after(contender)
     return {name: seconds[1:] for name, seconds in times.items()}
+
+
+def warm_free_memory():
+    """A hypervisor takes idle pages back, and whoever touches them next would pay thirty times a copy."""
+    size = (3 << 30) // (dist.get_world_size() if dist.is_initialized() else 1)
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+        barrier()
 
 
 def drop_from_cache(directory):

@@ -64,15 +64,23 @@ def peaks(setting):
 
 
 def reuse(setting):
-    def measure(_):
-        state = gpt2("fsdp2", trainable=lambda name: name == "transformer.h.11.mlp.c_fc.weight")
-        manager = c.Ours(state, setting.disk, reuse_unchanged=True).manager
+    """A trained weight changes three tensors, so 98% of the weights is less than 98% of the state."""
+    cases = {
+        "98% of the state frozen": ("transformer.wpe.weight",),
+        "98% of the weights frozen": ("transformer.h.11.mlp.c_fc.weight",),
+    }
+
+    def measure(title):
+        state = gpt2("fsdp2", trainable=cases[title].__contains__)
+        manager = c.Ours(state, setting.disk, name=title, reuse_unchanged=True).manager
         manager.save(1)
         take_step(state)
         saved = manager.save(2)
         files = [path.stat() for path in Path(saved.path).rglob("*") if path.is_file()]
-        return sum(file.st_size for file in files if file.st_nlink == 1), saved.size_bytes
+        changed = 3 * sum(each.numel() * 4 for each in state["model"].parameters() if each.requires_grad)
+        return sum(file.st_size for file in files if file.st_nlink == 1), changed, saved.size_bytes
 
-    new, size = on_ranks(2, measure)[0]
-    print(f"\nreuse_unchanged with 98.1% of the weights frozen, and AdamW for the rest: {size / 1e6:.0f} MB")
-    target("new bytes", 100 * new / size, at_most=5, unit="%")
+    for title in cases:
+        new, changed, size = on_ranks(2, lambda _, title=title: measure(title))[0]
+        print(f"\nreuse_unchanged with {title}: {changed / size:.2%} of {size / 1e6:.0f} MB changes")
+        target("new bytes", 100 * new / size, at_most=5, unit="%")

@@ -135,7 +135,7 @@ def tiny(setting):
             start = time.perf_counter()
             idle.maybe_save(step)
             calls.append(time.perf_counter() - start)
-        return saves(field, 10 * setting.rounds, collect=False), statistics.median(calls)
+        return saves(field, 10 * setting.rounds, large=False), statistics.median(calls)
 
     (times, call), (_, other_call) = on_ranks(2, measure)
     report("Save of a tiny model to tmpfs; FSDP2, 2 ranks", times)
