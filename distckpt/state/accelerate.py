@@ -11,11 +11,11 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 
 from distckpt.errors import UnsupportedValueError
-from distckpt.format.index import Sharing
 from distckpt.format.snapshot import ItemSnapshot, SavedItem
 from distckpt.state.accelerate_position import Position
 from distckpt.state.adapter import Adapter, Context, Restore
 from distckpt.state.intake import Intake
+from distckpt.state.loader import LoaderAdapter
 from distckpt.state.stateful import StatefulAdapter
 
 _OTHER_ENGINES = ("DEEPSPEED", "MEGATRON_LM")
@@ -38,7 +38,7 @@ def claim(name: str, obj: Any, context: Context) -> Adapter | None:
         _refuse_other_engines(obj.state)
         return AcceleratorAdapter(name, obj, context)
     if isinstance(obj, DataLoaderAdapter) or _is_xla_loader(obj):
-        return LoaderAdapter(name, Position(obj), context)
+        return _PreparedLoader(name, Position(obj), context)
     return None
 
 
@@ -80,20 +80,15 @@ class AcceleratorAdapter(StatefulAdapter):
         return super()._restore(intake, value)
 
 
-class LoaderAdapter(StatefulAdapter):
-    sharing = Sharing.PER_RANK
-
-    def reusable(self) -> Any:
-        return None
-
-    def _restore(self, intake: Intake, value: Any) -> Restore:
-        if not isinstance(value, Mapping) or not isinstance(value.get("layout"), Mapping):
-            intake.targets.clear()
-            return intake.wrong_kind("a data loader that accelerate has prepared")
-        for key, expected in self.obj.layout().items():
-            if value["layout"].get(key) != expected:
-                intake.misfit(key, value["layout"].get(key), expected)
-        return intake.finish(lambda: None) if intake.mismatched else super()._restore(intake, value)
+class _PreparedLoader(LoaderAdapter):
+    def misfits(self, state: Any) -> dict[str, str]:
+        if not isinstance(state, Mapping) or not isinstance(saved := state.get("layout"), Mapping):
+            return {"": "saved something else, expected a data loader that accelerate has prepared"}
+        return {
+            key: f"saved {saved.get(key)!r:.50}, expected {expected}"
+            for key, expected in self.obj.layout().items()
+            if saved.get(key) != expected
+        }
 
 
 class _Accumulating(Adapter):

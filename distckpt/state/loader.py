@@ -27,14 +27,16 @@ def loader_adapter(name: str, obj: Any, context: Context) -> Adapter | None:
     if torchdata is not None and isinstance(obj, torchdata.StatefulDataLoader):
         return _TorchdataAdapter(name, obj, context)
     if hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict"):
-        return _PerRankAdapter(name, obj, context)
+        return LoaderAdapter(name, obj, context)
     raise UnsupportedValueError(
         f"state[{name!r}] is a plain DataLoader, which does not know its position, so a resumed run would "
         "start its epoch again. Use distckpt.ResumableLoader, or torchdata's StatefulDataLoader."
     )
 
 
-class _LoaderAdapter(StatefulAdapter):
+class LoaderAdapter(StatefulAdapter):
+    sharing = Sharing.PER_RANK
+
     def reusable(self) -> None:
         """Tensors in a loader's state may be shared with its workers, and asking for them may start those."""
 
@@ -50,16 +52,14 @@ class _LoaderAdapter(StatefulAdapter):
         return super()._restore(intake, value)
 
 
-class _PerRankAdapter(_LoaderAdapter):
-    sharing = Sharing.PER_RANK
+class _ResumableAdapter(LoaderAdapter):
+    sharing = Sharing.COMPARED
 
-
-class _ResumableAdapter(_LoaderAdapter):
     def misfits(self, state: Any) -> dict[str, str]:
         return loader_resumable.misfits(self.obj, state if isinstance(state, Mapping) else {})
 
 
-class _TorchdataAdapter(_PerRankAdapter):
+class _TorchdataAdapter(LoaderAdapter):
     def get(self) -> Any:
         return loader_torchdata.get_position(self.obj)
 
