@@ -39,6 +39,8 @@ class _Record:
     loads: int = 0
     restored: bool = False
     seen: bool = False
+    generators_lag: bool = False
+    """Whether the loader's generators reach their saved states only as the epoch is passed over."""
 
 
 class Position:
@@ -52,6 +54,7 @@ class Position:
             vars(object)["__class__"].__set__(loader, _counting(kind))
         self._record: _Record = loader._distckpt_record
         self._shard = getattr(loader, "dataloader", loader)  # XLA's wrapper holds the real one
+        self._runs_ahead = self._shard is not loader
 
     def state_dict(self) -> dict[str, Any]:
         if not self._record.seen and any(
@@ -61,10 +64,16 @@ class Position:
                 "a prepared data loader was iterated before the CheckpointManager was created, and is saved "
                 "as at the start of an epoch. Create the manager before calling iter() on the loader."
             )
-        return {"layout": self.layout(), **(self._record.epoch or self._beginning(None))}
+        state = {**(self._record.epoch or self._beginning(None)), "layout": self.layout()}
+        # Others may draw from them too, as a validation loader does that was given the same generator.
+        unknown = self._runs_ahead or self._record.generators_lag
+        return {**state, "generators_now": None if unknown else self._generator_states()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._record.epoch = {key: value for key, value in state.items() if key != "layout"}
+        self._record.epoch = dict(state)
+        self._record.generators_lag = self._runs_ahead or state.get("generators_now") is None
+        if not self._record.generators_lag:
+            self._set_generators(state["generators_now"])
         self._shard.iteration = state["epoch"]
         self._record.loads += 1
         self._record.restored = self._record.seen = True
@@ -95,16 +104,22 @@ class Position:
             yield batch
 
     def _begin(self, loader: Any, plain: Any) -> tuple[Iterator[Any], dict[str, Any]]:
-        saved, self._record.restored = self._record.epoch if self._record.restored else None, False
-        if saved is not None:
-            self._rewind(saved)
-        if saved is None or not saved["batches"]:
-            self._record.epoch = self._beginning(_host_rng())
-            return plain(loader), self._record.epoch
+        record = self._record
+        if record.restored and (saved := record.epoch):
+            kept = () if record.generators_lag else self._generators()
+            record.restored = record.generators_lag = False
+            with borrowed_rng(kept):
+                self._rewind(saved)
+                if saved["batches"]:
+                    return self._pass_over(loader, plain, saved), saved
+        record.epoch = self._beginning(_host_rng())
+        return plain(loader), record.epoch
+
+    def _pass_over(self, loader: Any, plain: Any, saved: dict[str, Any]) -> Iterator[Any]:
         count = saved["batches"]
-        with borrowed_rng(), _xla_seed_kept(), self._without_reading(count - 1):
+        with _xla_seed_kept(), self._without_reading(count - 1):
             _set_host_rng(saved["rng_at_start"])
-            batches = plain(loader)
+            batches: Iterator[Any] = plain(loader)
             passed = sum(1 for _ in islice(batches, count - 1))
             if passed:
                 _set_host_rng(saved["rng_before_last"])
@@ -113,32 +128,44 @@ class Position:
                     f"the data loader was saved after {count} batches of its epoch, but has only {passed}. "
                     "Restore the data, or leave the loader out with load(only=[...])."
                 )
-        return batches, saved
+        return batches
 
     def _beginning(self, rng: Any) -> dict[str, Any]:
         base = self._shard.base_dataloader
         return {
             "epoch": self._shard.iteration,
             "batches": 0,
-            "generators": [generator.get_state() for generator in self._generators()],
+            "generators": self._generator_states(),
             "seeds": [sampler.initial_seed for sampler in self._seedable()],
             "iterator_exists": base._iterator is not None and (base.persistent_workers or _primed(base)),
+            "primed": _primed(base),
             "rng_at_start": rng,
         }
 
     def _rewind(self, saved: dict[str, Any]) -> None:
         base = self._shard.base_dataloader
         # A new iterator draws its workers' seed and a kept one does not, which shifts the shuffle.
-        if not saved["iterator_exists"]:
-            base._iterator = None
+        if saved.get("primed", saved["iterator_exists"]) and hasattr(base, "state_dict"):
+            if not _primed(base):
+                base._iterator = None
+                self._shard.set_epoch(self._shard.iteration)
+                base.state_dict()  # primes it, as in `prepare`
+        else:
             if _primed(base):
                 base._initial_iter_for_state_dict = False
-        elif base._iterator is None:
-            with borrowed_rng():
+            if not saved["iterator_exists"]:
+                base._iterator = None
+            elif base._iterator is None:
                 iter(base)
         for sampler, seed in zip(self._seedable(), saved["seeds"], strict=False):
             sampler.initial_seed = seed
-        for generator, state in zip(self._generators(), saved["generators"], strict=True):
+        self._set_generators(saved["generators"])
+
+    def _generator_states(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self._generators()]
+
+    def _set_generators(self, states: list[torch.Tensor]) -> None:
+        for generator, state in zip(self._generators(), states, strict=True):
             generator.set_state(state)
 
     @contextmanager
