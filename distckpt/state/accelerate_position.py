@@ -47,9 +47,9 @@ class Position:
     """The `state_dict` that the loader lacks. From the first one on, the loader counts its batches."""
 
     def __init__(self, loader: Any) -> None:
-        if "_distckpt_record" not in vars(loader):
+        kind: Any = type(loader)
+        if kind.__module__ != __name__:  # a copy has the record, but accelerate's class
             loader._distckpt_record = _Record()
-            kind: Any = type(loader)
             # The loader overrides `__class__` to pass for a DataLoader.
             vars(object)["__class__"].__set__(loader, _counting(kind))
         self._record: _Record = loader._distckpt_record

@@ -1,5 +1,7 @@
 """A prepared loader's order, where more than the loader's own epoch decides it."""
 
+import copy
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -77,3 +79,14 @@ def test_a_stateful_loader_rolls_back_to_its_first_epoch(tmp_path):
     pytest.importorskip("torchdata")
     expected, again = run_alone(roll_back_to_the_first_epoch, tmp_path)
     assert again == expected
+
+
+def save_a_copy(root):
+    loader = prepare(0)
+    distckpt.CheckpointManager(root, {"loader": loader}).close()
+    return save_and_go_on(root, 2, copy.deepcopy(loader)), load_and_go_on(root, prepare(1))
+
+
+def test_a_copy_of_a_counting_loader_counts_too(tmp_path):
+    expected, resumed = run_alone(save_a_copy, tmp_path)
+    assert resumed == expected
