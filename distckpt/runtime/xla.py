@@ -82,7 +82,7 @@ def get_seed() -> tuple[int, int]:
         if xm.get_rng_state() == running:
             return base, draws
         _draw()
-    xm.set_rng_state(running)  # a program that never ends a step, as in eager mode, needs only this one
+    xm.set_rng_state(running)  # a program that never ends a step needs only this one
     return running, 0
 
 
