@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 from distckpt.catalog.entries import Condition, Entry
-from distckpt.cli.terminal import Progress
 from distckpt.errors import CorruptCheckpointError
 from distckpt.format.blocks import BLOCK, DataFile
 from distckpt.format.dtypes import DTYPES
@@ -22,19 +20,6 @@ class Problem(NamedTuple):
     file: str
     tensor: str | None
     message: str
-
-
-class Meter:
-    """Adds up the bytes that several threads have read."""
-
-    def __init__(self, total: int, progress: Progress) -> None:
-        self._done, self._total, self._progress = 0, total, progress
-        self._lock = threading.Lock()
-
-    def __call__(self, size: int) -> None:
-        with self._lock:
-            self._done += size
-            self._progress(self._done, self._total)
 
 
 def check(entry: Entry, advance: Callable[[int], None]) -> list[Problem]:

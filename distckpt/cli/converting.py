@@ -12,6 +12,7 @@ from distckpt.catalog.finding import with_checkpoint
 from distckpt.checkpoint import describe_size
 from distckpt.cli import places, terminal
 from distckpt.cli.terminal import Status
+from distckpt.convert.reporting import counted
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
@@ -47,7 +48,7 @@ def export(
         if as_json:
             terminal.as_json({"source": places.brief(entry)} | asdict(report))
             return
-        files = terminal.counted(len(report.files), "file")
+        files = counted(len(report.files), "file")
         terminal.say(
             f"Exported {', '.join(report.items)} of step {entry.step} to {report.path} "
             f"({report.format}, {files}, {describe_size(report.size_bytes)})."

@@ -13,9 +13,9 @@ import typer
 from distckpt.catalog.entries import Entry, is_checkpoint_directory
 from distckpt.catalog.finding import with_checkpoint
 from distckpt.cli import places, terminal
-from distckpt.cli.checking import Meter
 from distckpt.cli.leaves import Leaf, describe, leaves, ranks_of
 from distckpt.cli.terminal import Status, Styled, json_number
+from distckpt.convert.reporting import Meter, Progress, counted
 from distckpt.format.dtypes import DTYPES
 from distckpt.format.index import Index
 from distckpt.format.stored import StoredCheckpoint
@@ -54,20 +54,21 @@ def run(first: str, second: str, steps: Sequence[str], wanted: Sequence[str], as
     return Status.OK
 
 
-def _compare(a: Entry, b: Entry, wanted: Sequence[str], progress: terminal.Progress) -> Row:
+def _compare(a: Entry, b: Entry, wanted: Sequence[str], progress: Progress) -> Row:
     sides = a.open(), b.open()
     names = places.chosen_items(wanted, sides[0].index.items | sides[1].index.items)
     pairs = {name: dict(_pairs(sides, name)) for name in names}
     indexes = sides[0].index, sides[1].index
     everything = (pair for by_rank in pairs.values() for found in by_rank.values() for pair in found)
-    meter = Meter(sum(_size(indexes[0], pair.a) for pair in everything if _alike(indexes, pair)), progress)
+    total = sum(_size(indexes[0], pair.a) for pair in everything if _alike(indexes, pair))
+    advance = Meter(progress, total).advance
     items = []
     for name, by_rank in pairs.items():
         repeated = Counter(pair.key for found in by_rank.values() for pair in found)
         differences = [
             {"key": pair.key, "rank": rank if rank or repeated[pair.key] > 1 else None} | difference
             for rank, found in by_rank.items()
-            for pair, difference in zip(found, _differences(sides, name, rank, found, meter), strict=True)
+            for pair, difference in zip(found, _differences(sides, name, rank, found, advance), strict=True)
             if difference
         ]
         items.append({"name": name, "compared": repeated.total(), "differences": differences})
@@ -99,12 +100,12 @@ def _differences(
     advance: Callable[[int], None],
 ) -> Iterator[Row | None]:
     from distckpt.cli.distance import distance
-    from distckpt.convert.export_source import Source
+    from distckpt.convert.export_source import ItemReader
 
     indexes = sides[0].index, sides[1].index
     keys = [(pair.a.key, pair.b.key) for pair in pairs if pair.a and pair.b and _alike(indexes, pair)]
     streams = [
-        Source(side, name, rank).read([str(both[at]) for both in keys])
+        ItemReader(side, name, rank).read([str(both[at]) for both in keys])
         for at, side in enumerate(sides)
         if keys
     ]
@@ -153,7 +154,7 @@ def _show(report: Row, most: int | None) -> None:
         metrics = places.describe_metrics({name: float(value) for name, value in facts["metrics"].items()})
         terminal.say(Styled(f"{side.upper()}: ", "bold"), f"{facts['path']}  {metrics}".rstrip())
     if len(ranks := {report[side]["world_size"] for side in "ab"}) > 1:
-        terminal.say(f"Per-rank state is compared for the first {terminal.counted(min(ranks), 'rank')}.")
+        terminal.say(f"Per-rank state is compared for the first {counted(min(ranks), 'rank')}.")
     for item in report["items"]:
         name, differences = item["name"], item["differences"]
         terminal.say()
@@ -188,7 +189,7 @@ def _change(row: Row) -> str:
     if row["elements"] is None:
         return f"{_side(a)} -> {_side(b)}" if _side(a) != _side(b) else f"differs within {_side(a)}"
     cast = f"{a['dtype']} -> {b['dtype']}, " if a != b else ""
-    return f"{cast}{row['elements']:,} of {terminal.counted(math.prod(a['shape']), 'element')}"
+    return f"{cast}{row['elements']:,} of {counted(math.prod(a['shape']), 'element')}"
 
 
 def _side(summary: Row) -> str:

@@ -14,6 +14,7 @@ from distckpt.checkpoint import describe_size
 from distckpt.cli import places, terminal
 from distckpt.cli.leaves import Leaf, describe, leaves, ranks_of
 from distckpt.cli.terminal import Status, Styled
+from distckpt.convert.reporting import counted
 from distckpt.format.dtypes import DTYPES
 from distckpt.format.index import Index, Layout
 
@@ -79,7 +80,7 @@ def _show_summary(entry: Entry, items: list[Row]) -> None:
     terminal.say(Styled(entry.url, "bold"))
     terminal.say(
         f"step {entry.step}, {describe_size(entry.size_bytes)}, {manifest.format}, saved by "
-        f"{terminal.counted(manifest.world_size, 'rank')} at {manifest.created:%Y-%m-%d %H:%M:%S %Z}"
+        f"{counted(manifest.world_size, 'rank')} at {manifest.created:%Y-%m-%d %H:%M:%S %Z}"
     )
     if entry.metrics:
         terminal.say(places.describe_metrics(entry.metrics))

@@ -11,6 +11,7 @@ from distckpt.catalog.timeline import Timeline
 from distckpt.checkpoint import describe_size
 from distckpt.cli import places, terminal
 from distckpt.cli.terminal import Cell, Status, Styled
+from distckpt.convert.reporting import counted
 
 _MOST_METRICS = 4
 
@@ -76,7 +77,7 @@ def _show(
     terminal.table([">STEP", ">AGE", ">SIZE", *(f">{name}" for name in metrics), "STATUS"], rows)
     notes = [f"{places.label(entry)}: {text}" for entry in entries if (text := detail(entry))]
     if more := len(common) - len(metrics):
-        notes.append(f"{terminal.counted(more, 'more metric')}: see `distckpt inspect` or --json.")
+        notes.append(f"{counted(more, 'more metric')}: see `distckpt inspect` or --json.")
     for note in ["", *notes] if notes else []:
         terminal.say(note)
 

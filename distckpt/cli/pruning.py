@@ -17,9 +17,10 @@ from distckpt.catalog.finding import was_pruned
 from distckpt.catalog.timeline import Timeline, merged
 from distckpt.checkpoint import describe_size
 from distckpt.cli import places, terminal
-from distckpt.cli.checking import Meter, check
+from distckpt.cli.checking import check
 from distckpt.cli.listing import detail, is_being_written
 from distckpt.cli.terminal import Status
+from distckpt.convert.reporting import Meter, Progress, counted
 from distckpt.errors import StepConflictError
 from distckpt.policy.retention import Retention
 
@@ -63,7 +64,7 @@ def run(root: str, overrides: Mapping[str, Any], dry_run: bool, as_json: bool) -
     return Status.UNABLE if failed else Status.OK
 
 
-def _checked_plan(catalog: Catalog, overrides: Mapping[str, Any], progress: terminal.Progress) -> Plan:
+def _checked_plan(catalog: Catalog, overrides: Mapping[str, Any], progress: Progress) -> Plan:
     """A plan whose newest and best checkpoints have been read in full: a listing shows no flipped bit."""
     sound: set[str] = set()
     overtaken = 0
@@ -75,7 +76,7 @@ def _checked_plan(catalog: Catalog, overrides: Mapping[str, Any], progress: term
         if not unchecked or set(plan.doomed.values()) <= {"incomplete"}:
             return plan
         entry = unchecked[0]
-        if not (problems := check(entry, Meter(entry.size_bytes, progress))):
+        if not (problems := check(entry, Meter(progress, entry.size_bytes).advance)):
             sound.add(entry.save_id)
         elif was_pruned(entry):
             overtaken += 1
@@ -186,4 +187,4 @@ def _show(plan: Plan, removed: list[Entry], dry_run: bool) -> None:
         if removed
         else "Nothing to remove"
     )
-    terminal.say(f"{outcome}; {terminal.counted(len(plan.kept), 'checkpoint')} kept.")
+    terminal.say(f"{outcome}; {counted(len(plan.kept), 'checkpoint')} kept.")

@@ -7,17 +7,15 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
+from distckpt.convert.reporting import Progress
 from distckpt.format.manifest import printable
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
-
-Progress = Callable[[int, int], None]
-"""Takes the bytes done, and the bytes in all."""
 
 
 class Status(enum.IntEnum):
@@ -84,10 +82,6 @@ def as_json(document: Mapping[str, Any]) -> None:
 def json_number(number: float) -> float | str:
     """JSON has no NaN or infinity, so those are "nan", "inf" and "-inf", as in a manifest."""
     return number if math.isfinite(number) else str(number)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 @contextmanager

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from distckpt.catalog.entries import Condition, Entry, examine, is_checkpoint_directory
 from distckpt.catalog.finding import survey, was_pruned
 from distckpt.cli import places, terminal
-from distckpt.cli.checking import Meter, Problem, check
+from distckpt.cli.checking import Problem, check
 from distckpt.cli.listing import detail
 from distckpt.cli.terminal import Status
+from distckpt.convert.reporting import Meter, Progress
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, CorruptCheckpointError
 from distckpt.storage import Storage, open_directory
 
@@ -36,7 +37,7 @@ def run(path: str, step: str | None, allow_pickle: bool, as_json: bool) -> int:
     storage = open_directory(path)
     with terminal.progress("Verifying") as progress:
         if entries := _entries(storage, step):
-            meter = Meter(sum(entry.size_bytes for entry in entries if entry.manifest), progress)
+            meter = Meter(progress, sum(entry.size_bytes for entry in entries if entry.manifest))
             verdicts = [verdict for entry in entries if (verdict := _verdict(entry, meter))]
         else:
             verdicts = _foreign(storage, path, step, allow_pickle, progress)
@@ -78,14 +79,14 @@ def _verdict(entry: Entry, meter: Meter) -> Verdict | None:
     """None if a running job has removed it meanwhile."""
     if entry.condition in (Condition.INCOMPLETE, Condition.NEWER):
         return Verdict(entry.url, entry.step, "distckpt", entry.condition.value, notes=[detail(entry)])
-    problems = check(entry, meter)
+    problems = check(entry, meter.advance)
     if problems and was_pruned(entry):
         return None
     return Verdict(entry.url, entry.step, "distckpt", "damaged" if problems else "ok", problems)
 
 
 def _foreign(
-    storage: Storage, path: str, step: str | None, allow_pickle: bool, progress: terminal.Progress
+    storage: Storage, path: str, step: str | None, allow_pickle: bool, progress: Progress
 ) -> list[Verdict]:
     url = storage.url()
     if storage.blocking_file() != url and not storage.exists():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,8 @@ from distckpt.convert.export_archive import Archive
 from distckpt.convert.export_dcp import dcp
 from distckpt.convert.export_files import File, Output
 from distckpt.convert.export_safetensors import CONFIG, hugging_face, safetensors_files, weights_of
-from distckpt.convert.export_source import Outline, Source
+from distckpt.convert.export_source import Feed, ItemReader
+from distckpt.convert.reporting import Progress
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, UnsupportedValueError
 from distckpt.format.index import Item
 from distckpt.state import rng
@@ -43,7 +44,7 @@ def export_checkpoint(
     dtype: str | None,
     force: bool,
     allow_pickle: bool,
-    progress: Callable[[int, int], None],
+    progress: Progress,
 ) -> ExportReport:
     """`items` are among the checkpoint's; with none, the model goes, or for DCP all but the RNG."""
     format = format or _SUFFIXES.get(os.path.splitext(out.rstrip("/"))[1].lower(), "hf")
@@ -55,7 +56,7 @@ def export_checkpoint(
         raise UnsupportedValueError(
             f"the format {format} holds one item. Give --item once, or use --format dcp."
         )
-    outline, cast = Outline(progress), getattr(torch, dtype) if dtype else None
+    feed, cast = Feed(progress), getattr(torch, dtype) if dtype else None
     # Optimizer state does not survive a lower precision, so beside a model it stays as it is.
     weights = (
         names
@@ -63,23 +64,23 @@ def export_checkpoint(
         else [each for each in names if saved[each].kind == MODULE or each == "model"]
     )
     state = {
-        each: outline.add(Source(stored, each), cast if each in weights else None, allow_pickle)
+        each: feed.add(ItemReader(stored, each), cast if each in weights else None, allow_pickle)
         for each in names
     }
     notes = [f"{each} was saved per rank; this is rank 0's." for each in names if _varies(saved[each])]
     item = names[0]
     existing = storage.listing().files
     if format == "dcp":
-        output = dcp(state, outline, existing)
+        output = dcp(state, feed, existing)
     elif format == "pt":
-        archive = Archive(state[item], outline)
-        outline.expect(archive.stand_ins)
+        archive = Archive(state[item], feed)
+        feed.expect(archive.stand_ins)
         output = Output([File(name, archive.content)], "")
     elif format == "safetensors":
-        output = Output(safetensors_files({name: weights_of(item, state[item], outline)}, outline), "")
+        output = Output(safetensors_files({name: weights_of(item, state[item], feed)}, feed), "")
     else:
         config = saved[item].notes.get(CONFIG)
-        output = hugging_face(weights_of(item, state[item], outline), config, outline, existing)
+        output = hugging_face(weights_of(item, state[item], feed), config, feed, existing)
         if not config and CONFIG not in existing:
             notes.append(
                 f"{item} was saved with no transformers config; from_pretrained needs a {CONFIG} here."
@@ -87,7 +88,7 @@ def export_checkpoint(
     for file in output.files:  # any of them may be a link
         _require_outside_checkpoints(entry, storage.url(file.name))
     size = export_files.write(storage, output, existing, force)
-    if overflowed := list(outline.overflowed):
+    if overflowed := list(feed.overflowed):
         others = f" and {len(overflowed) - 1} more" if len(overflowed) > 1 else ""
         notes.append(f"Numbers too large for {dtype} became infinite, in {overflowed[0]!r}{others}.")
     return ExportReport(storage.url(name), format, names, [file.name for file in output.files], size, notes)

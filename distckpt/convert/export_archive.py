@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple, cast
 
 import torch
 
-from distckpt.convert.export_source import Outline
+from distckpt.convert.export_source import Feed
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.blocks import BLOCK
 from distckpt.format.memory import bytes_of
@@ -42,18 +42,18 @@ _STORAGES = {
 
 
 class Archive:
-    """One value of an outline."""
+    """One value, whose tensors are the feed's stand-ins."""
 
-    def __init__(self, value: Any, outline: Outline) -> None:
+    def __init__(self, value: Any, feed: Feed) -> None:
         buffer = io.BytesIO()
-        pickler = _Pickler(buffer, outline)
+        pickler = _Pickler(buffer, feed)
         try:
             pickler.dump(value)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise UnsupportedValueError(f"a value cannot be written in torch's format: {error}") from error
         self.stand_ins = pickler.stand_ins
         """In the order in which `content` fetches them."""
-        self._pickle, self._outline = buffer.getvalue(), outline
+        self._pickle, self._feed = buffer.getvalue(), feed
 
     def content(self) -> Iterator[bytes | memoryview]:
         sink = _Sink()
@@ -61,7 +61,7 @@ class Archive:
             for name, data in (("data.pkl", self._pickle), ("byteorder", b"little"), ("version", b"3\n")):
                 yield from _record(archive, sink, name, memoryview(data))
             for number, stand_in in enumerate(self.stand_ins):
-                yield from _record(archive, sink, f"data/{number}", bytes_of(self._outline.fetch(stand_in)))
+                yield from _record(archive, sink, f"data/{number}", bytes_of(self._feed.fetch(stand_in)))
         yield from sink.drain()
 
 
@@ -74,17 +74,17 @@ class _Storage(NamedTuple):
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, buffer: IO[bytes], outline: Outline) -> None:
+    def __init__(self, buffer: IO[bytes], feed: Feed) -> None:
         super().__init__(buffer, protocol=2)
         self.stand_ins: list[torch.Tensor] = []
-        self._outline = outline
+        self._feed = feed
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
         return tuple(value) if isinstance(value, _Storage) else None
 
     def reducer_override(self, value: Any) -> Any:
         """Pickle asks once for each object, so tied tensors come back as one."""
-        if not self._outline.stands_in(value):
+        if not self._feed.stands_in(value):
             return NotImplemented
         record = str(len(self.stand_ins))
         self.stand_ins.append(value)

@@ -17,13 +17,13 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
 
 from distckpt.convert.export_archive import Archive
 from distckpt.convert.export_files import File, Output, in_shards
-from distckpt.convert.export_source import Outline, size_of
+from distckpt.convert.export_source import Feed, size_of
 from distckpt.errors import UnsupportedValueError
 
 _FILES = r"\.metadata|__\d+_\d+(-[0-9a-f]{8})?\.distcp"
 
 
-def dcp(state: dict[str, Any], outline: Outline, existing: Sequence[str]) -> Output:
+def dcp(state: dict[str, Any], feed: Feed, existing: Sequence[str]) -> Output:
     planner = DefaultSavePlanner()
     try:
         planner.set_up_planner(state, is_coordinator=True)
@@ -37,9 +37,9 @@ def dcp(state: dict[str, Any], outline: Outline, existing: Sequence[str]) -> Out
     for item in plan.items:
         value = planner.state_dict[item.index.fqn]
         if id(value) not in entries:
-            entries[id(value)] = Archive(value, outline), []
+            entries[id(value)] = Archive(value, feed), []
         entries[id(value)][1].append(item.index)
-    outline.expect([stand_in for archive, _ in entries.values() for stand_in in archive.stand_ins])
+    feed.expect([stand_in for archive, _ in entries.values() for stand_in in archive.stand_ins])
     metadata.storage_data, metadata.storage_meta, metadata.version = {}, StorageMeta(), "1.0.0"
 
     def content(name: str, shard: list[tuple[Archive, list[MetadataIndex]]]) -> Iterator[bytes | memoryview]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from distckpt.convert.export_files import File, Output, in_shards, whole
-from distckpt.convert.export_source import Outline, size_of
+from distckpt.convert.export_source import Feed, size_of
 from distckpt.errors import CorruptCheckpointError, UnsupportedValueError
 from distckpt.format.dtypes import dtype_name
 from distckpt.format.single import safetensors_content
@@ -23,12 +23,12 @@ _WEIGHTS = r"model(-[0-9a-f]{8})?-\d{5}-of-\d{5}\.safetensors|model\.safetensors
 Weights = dict[str, torch.Tensor]
 
 
-def weights_of(item: str, state: Any, outline: Outline) -> Weights:
+def weights_of(item: str, state: Any, feed: Feed) -> Weights:
     remedy = "Export it to a .pt file instead."
     if not isinstance(state, Mapping):
         raise UnsupportedValueError(f"safetensors holds a dict of tensors, and {item!r} is not one. {remedy}")
     for key, value in state.items():
-        if not (isinstance(key, str) and outline.stands_in(value)):
+        if not (isinstance(key, str) and feed.stands_in(value)):
             raise UnsupportedValueError(
                 f"safetensors holds only tensors under names, and {item}/{key} is a "
                 f"{type(value).__name__}. {remedy}"
@@ -36,23 +36,21 @@ def weights_of(item: str, state: Any, outline: Outline) -> Weights:
     return dict(state)
 
 
-def safetensors_files(shards: Mapping[str, Weights], outline: Outline) -> list[File]:
+def safetensors_files(shards: Mapping[str, Weights], feed: Feed) -> list[File]:
     files, order = [], []
     for name, weights in shards.items():
         specs = {key: TensorSpec(tensor.dtype, tuple(tensor.shape)) for key, tensor in weights.items()}
 
         def fetch(key: str, weights: Weights = weights) -> torch.Tensor:
-            return outline.fetch(weights[key])
+            return feed.fetch(weights[key])
 
         files.append(File(name, *safetensors_content(specs, fetch)))
         order += sorted(weights.values(), key=lambda tensor: -tensor.itemsize)  # as in the file
-    outline.expect(order)
+    feed.expect(order)
     return files
 
 
-def hugging_face(
-    weights: Weights, config_text: str | None, outline: Outline, existing: Sequence[str]
-) -> Output:
+def hugging_face(weights: Weights, config_text: str | None, feed: Feed, existing: Sequence[str]) -> Output:
     config = _parsed(config_text) if config_text else None
     if config is not None:
         weights = _without_tied_embeddings(weights, config)
@@ -62,7 +60,7 @@ def hugging_face(
         # Replacing shards one by one would leave, for a while, a mixture of two models that loads.
         names = _shard_names(f"model-{secrets.token_hex(4)}", len(groups))
     shards = {name: {key: weights[key] for key in keys} for name, keys in zip(names, groups, strict=True)}
-    files = safetensors_files(shards, outline)
+    files = safetensors_files(shards, feed)
     if len(shards) > 1:
         index = {
             "metadata": {"total_size": sum(map(size_of, weights.values()))},

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from distckpt.convert.reporting import Progress
 from distckpt.format.reader import CheckpointReader
 from distckpt.format.snapshot import Piece, TensorSpec
 from distckpt.format.stored import StoredCheckpoint
@@ -24,7 +25,7 @@ def size_of(spec: TensorSpec | torch.Tensor) -> int:
     return math.prod(spec.shape) * spec.dtype.itemsize
 
 
-class Source:
+class ItemReader:
     """One item, as one rank saved it."""
 
     def __init__(self, stored: StoredCheckpoint, name: str, rank: int = 0) -> None:
@@ -57,22 +58,22 @@ class Source:
         return value
 
 
-class Outline:
-    """State dicts that hold stand-ins, tensors with no memory, and the way to their content.
+class Feed:
+    """Gives state dicts that hold stand-ins, tensors with no memory, and then their content in turn.
 
     Tied tensors have one stand-in.
     """
 
-    def __init__(self, progress: Callable[[int, int], None]) -> None:
+    def __init__(self, progress: Progress) -> None:
         self.overflowed: dict[str, None] = {}
         """The tensors in which a cast has made a finite number infinite."""
-        self._origins: dict[int, tuple[Source, str, torch.Tensor]] = {}
+        self._origins: dict[int, tuple[ItemReader, str, torch.Tensor]] = {}
         self._progress = progress
         self._order: list[torch.Tensor] = []
         self._stream: Iterator[torch.Tensor] = iter(())
         self._position = self._done = self._total = 0
 
-    def add(self, source: Source, cast: torch.dtype | None, allow_pickle: bool) -> Any:
+    def add(self, source: ItemReader, cast: torch.dtype | None, allow_pickle: bool) -> Any:
         def stand_in(key: str, spec: TensorSpec) -> torch.Tensor:
             # Floats of one byte are quantized weights and their scales, which mean nothing apart.
             casts = cast is not None and spec.dtype.is_floating_point and spec.dtype.itemsize > 1
@@ -107,7 +108,7 @@ class Outline:
 
     def _restart(self, position: int) -> None:
         self._position, self._done = position, sum(map(size_of, self._order[:position]))
-        runs: list[tuple[Source, list[str]]] = []
+        runs: list[tuple[ItemReader, list[str]]] = []
         for source, key, _ in (self._origins[id(each)] for each in self._order[position:]):
             if not runs or runs[-1][0] is not source:
                 runs.append((source, []))

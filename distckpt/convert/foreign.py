@@ -14,7 +14,8 @@ from distckpt.convert.foreign_dcp import check_dcp, is_dcp
 from distckpt.convert.foreign_files import SHARD, Form, check_file, form_of
 from distckpt.convert.foreign_folders import TRAINER_FOLDER, Kind, check_folder, kind_of, layout_of
 from distckpt.convert.foreign_seal import SEAL, Folder, State
-from distckpt.convert.foreign_source import Findings, Meter, Problem, Progress, Source, as_file, beside
+from distckpt.convert.foreign_source import Findings, Problem, Source, as_file, beside
+from distckpt.convert.reporting import Meter, Progress
 from distckpt.errors import CheckpointPathError
 from distckpt.storage import Storage, open_directory
 

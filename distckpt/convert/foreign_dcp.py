@@ -19,7 +19,8 @@ import torch
 
 from distckpt.convert.foreign_files import ALTERED, check_archive, cut_short
 from distckpt.convert.foreign_pickles import Inert, Outline, load_torch, needs_pickle
-from distckpt.convert.foreign_source import Findings, Source, counted, some
+from distckpt.convert.foreign_source import Findings, Source
+from distckpt.convert.reporting import counted, some
 from distckpt.errors import CorruptCheckpointError, UnsupportedValueError
 from distckpt.format.dtypes import DTYPES
 from distckpt.format.index import Dims

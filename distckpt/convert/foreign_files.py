@@ -17,7 +17,8 @@ import msgspec
 import safetensors.torch
 
 from distckpt.convert.foreign_pickles import Outline, legacy_size, load_torch, tensors_in
-from distckpt.convert.foreign_source import CHUNK, Findings, Problem, Source, counted, os_errors, some
+from distckpt.convert.foreign_source import CHUNK, Findings, Problem, Source, os_errors
+from distckpt.convert.reporting import counted, some
 from distckpt.errors import CorruptCheckpointError, UnsupportedValueError
 from distckpt.format.dtypes import DTYPES
 from distckpt.format.header import RESERVED_NAME

@@ -13,7 +13,8 @@ import msgspec
 
 from distckpt.convert.foreign_dcp import check_dcp
 from distckpt.convert.foreign_files import CUT_SHORT, SHARD, check_file
-from distckpt.convert.foreign_source import Findings, Source, some
+from distckpt.convert.foreign_source import Findings, Source
+from distckpt.convert.reporting import some
 from distckpt.format.manifest import LARGEST_DOCUMENT
 
 TRAINER_STATE = "trainer_state.json"

@@ -16,7 +16,8 @@ import xxhash
 from distckpt.catalog.entries import markers_in
 from distckpt.convert.foreign_files import ALTERED
 from distckpt.convert.foreign_folders import TRAINER_FOLDER, Kind, check_folder
-from distckpt.convert.foreign_source import Findings, Meter, Source
+from distckpt.convert.foreign_source import Findings, Source
+from distckpt.convert.reporting import Meter
 from distckpt.errors import CorruptCheckpointError
 from distckpt.format.manifest import LARGEST_MANIFEST, Count, FileEntry, unseal
 from distckpt.storage import Storage

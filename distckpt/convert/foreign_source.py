@@ -5,18 +5,16 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from distckpt.catalog.finding import PathLike
+from distckpt.convert.reporting import Meter
 from distckpt.errors import StorageError
 from distckpt.storage import Storage, open_directory, open_file
 from distckpt.storage.local import LocalStorage
-
-Progress = Callable[[int, int], None]
-"""Takes the bytes done and the bytes in all. The second figure may grow."""
 
 CHUNK = 1 << 20
 
@@ -39,23 +37,6 @@ class Findings:
     def add(self, other: Findings) -> None:
         self.problems += other.problems
         self.notes += [note for note in other.notes if note not in self.notes]
-
-
-class Meter:
-    def __init__(self, progress: Progress | None = None) -> None:
-        self._progress = progress
-        self._done = self._total = 0
-
-    def expect(self, size: int) -> None:
-        self._total += size
-
-    def advance(self, size: int) -> None:
-        self._done += size
-        if self._progress:
-            self._progress(self._done, max(self._done, self._total))
-
-    def finish(self) -> None:
-        self.advance(max(self._total - self._done, 0))
 
 
 class Source:
@@ -166,13 +147,3 @@ def os_errors(url: str, verb: str = "read") -> Iterator[None]:
         raise
     except OSError as error:
         raise StorageError(f"could not {verb} {url}: {error.strerror or error}.") from error
-
-
-def some(names: Iterable[object], most: int = 3) -> str:
-    """Such as "'a', 'b', 'c' and 4 more". Names come from files, so they are quoted and cut."""
-    shown = [f"{name!r:.120}" for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -13,7 +13,7 @@ import torch
 import xxhash
 
 from distckpt.checkpoint import describe_size
-from distckpt.convert.foreign_source import counted, some
+from distckpt.convert.reporting import counted, some
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.memory import stream
 from distckpt.format.snapshot import ItemSnapshot

@@ -26,7 +26,7 @@ from distckpt.convert.foreign_folders import (
     why_omitted,
 )
 from distckpt.convert.foreign_seal import SEAL
-from distckpt.convert.foreign_source import Meter, Progress, Source, some
+from distckpt.convert.foreign_source import Source
 from distckpt.convert.import_items import (
     EXTRA,
     STEP_KEYS,
@@ -38,6 +38,7 @@ from distckpt.convert.import_items import (
     split,
     undo_text_keys,
 )
+from distckpt.convert.reporting import Meter, Progress, some
 from distckpt.errors import (
     CheckpointNotFoundError,
     CheckpointPathError,

@@ -21,7 +21,8 @@ from distckpt.convert.foreign_seal import (
     survey,
     verify,
 )
-from distckpt.convert.foreign_source import Meter, Source
+from distckpt.convert.foreign_source import Source
+from distckpt.convert.reporting import Meter
 from distckpt.errors import CorruptCheckpointError, StepConflictError, StorageError
 from distckpt.format.manifest import FileEntry, seal, storable_metrics
 from distckpt.policy.retention import Retention

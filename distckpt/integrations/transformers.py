@@ -17,7 +17,8 @@ from distckpt.catalog import probe
 from distckpt.catalog.finding import PathLike
 from distckpt.convert.foreign_folders import TRAINER_FOLDER, evaluated
 from distckpt.convert.foreign_seal import checksum_of, folder_name
-from distckpt.convert.foreign_source import Meter, Source, os_errors
+from distckpt.convert.foreign_source import Source, os_errors
+from distckpt.convert.reporting import Meter
 from distckpt.errors import CheckpointPathError
 from distckpt.format.manifest import FileEntry
 from distckpt.integrations.trainer_output import Output, newest_good

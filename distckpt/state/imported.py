@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from distckpt.errors import UnsupportedValueError
 from distckpt.format.index import Sharing
 from distckpt.format.snapshot import Field, ItemSnapshot
 from distckpt.state.capture import Capture
@@ -13,25 +12,21 @@ from distckpt.state.intake import MODULE, OPTIMIZER, VALUE
 from distckpt.state.optimizer_fields import EXTRA, GROUP, LOOSE, STATE, group_options
 
 
-def module_snapshot(name: str, state_dict: Mapping[str, Any], allow_pickle: bool = False) -> ItemSnapshot:
+def module_snapshot(name: str, state_dict: Mapping[str, Any]) -> ItemSnapshot:
     """Tensors that share their memory are stored as tied."""
-    capture = Capture(name, MODULE, allow_pickle)
+    capture = Capture(name, MODULE, allow_pickle=False)
     for key, value in state_dict.items():
-        if not isinstance(key, str):
-            raise UnsupportedValueError(f"{name!r} is no module's state dict: its key {key!r} is not text")
         capture.add(key, value, Sharing.COMPARED)
     return capture.snapshot
 
 
-def optimizer_snapshot(name: str, state_dict: Mapping[str, Any], allow_pickle: bool = False) -> ItemSnapshot:
+def optimizer_snapshot(name: str, state_dict: Mapping[str, Any]) -> ItemSnapshot:
     """`state_dict` is torch's form, with parameter names in place of numbers."""
-    capture = Capture(name, OPTIMIZER, allow_pickle)
+    capture = Capture(name, OPTIMIZER, allow_pickle=False)
     states = dict(state_dict["state"])
     for index, group in enumerate(state_dict["param_groups"]):
         capture.add(f"{GROUP}{index}", group_options(group), Sharing.COMPARED)
         for parameter in dict.fromkeys(group["params"]):
-            if not isinstance(parameter, str):
-                raise UnsupportedValueError(f"{name!r} gives the parameter {parameter!r} no name")
             key = STATE + parameter
             capture.forget_ties()  # a step count that parameters shared would advance once for each
             capture.add(key, dict(states.pop(parameter, {})), Sharing.COMPARED)
@@ -47,8 +42,8 @@ def optimizer_snapshot(name: str, state_dict: Mapping[str, Any], allow_pickle: b
     return capture.snapshot
 
 
-def value_snapshot(name: str, value: Any, allow_pickle: bool = False) -> ItemSnapshot:
-    """For a dict, a tensor, or any other object's state dict. A numbered optimizer state dict is one too."""
-    capture = Capture(name, VALUE, allow_pickle)
+def value_snapshot(name: str, value: Any) -> ItemSnapshot:
+    """For a dict, a tensor, or any other object's state dict."""
+    capture = Capture(name, VALUE, allow_pickle=False)
     capture.add(VALUE, value, Sharing.COMPARED, path="")
     return capture.snapshot
