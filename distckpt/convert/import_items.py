@@ -108,7 +108,8 @@ def _entries(
         if weights:
             weights = {k: each for k, each in value.items() if k not in STEP_KEYS and is_module({k: each})}
             yield Candidate("model", source, weights)
-        for key, each in value.items():
+        # Inner groups come last, so that of two values with one key, theirs is the one renamed.
+        for key, each in sorted(value.items(), key=lambda pair: _is_bundle(pair[1])):
             if key not in weights:
                 inner = f"{name}_{key}" if name and (key in loose or not _has_model(value)) else key
                 yield from _entries(each, inner, f"{source}[{key!r:.100}]", loose, depth + 1)
@@ -122,9 +123,9 @@ def _has_model(value: Mapping[Any, Any]) -> bool:
     return any(map(is_module, value.values()))
 
 
-def _is_bundle(value: Mapping[Any, Any]) -> bool:
-    """Whether a dict only groups items, as against being one object's state."""
-    optimizers = [is_optimizer(each) for each in value.values()]
+def _is_bundle(value: Any) -> bool:
+    """Whether it is a dict that only groups items, as against being one object's state."""
+    optimizers = [is_optimizer(each) for each in value.values()] if isinstance(value, Mapping) else []
     return any(optimizers) and (all(optimizers) or _has_model(value))
 
 
@@ -142,6 +143,8 @@ class Items:
         # Models first, since optimizers are matched to their keys.
         for item, source, value in sorted(candidates, key=lambda each: not is_module(each.value)):
             name = self._free_name(item)
+            if item == EXTRA and isinstance(value, Mapping) and not is_module(value):
+                value = {key: each for key, each in value.items() if self._can_store(source, key, each)}
             try:
                 snapshot, detail = self._snapshot(name, source, value)
             except UnsupportedValueError as error:
@@ -165,8 +168,6 @@ class Items:
             snapshot = optimizer_snapshot(name, named)
             count = sum(len(group["params"]) for group in named["param_groups"])
             return snapshot, f"{counted(count, 'parameter')}, matched by {how}; {_tensors(snapshot)}"
-        if name == EXTRA:
-            value = {key: each for key, each in value.items() if self._can_store(source, key, each)}
         snapshot = value_snapshot(name, value)
         detail = counted(len(value), "value") if isinstance(value, Mapping) else type(value).__name__
         return snapshot, f"{detail}; {_tensors(snapshot)}" if snapshot.tensors else detail
@@ -175,7 +176,7 @@ class Items:
         try:
             value_snapshot(EXTRA, {key: value})
         except UnsupportedValueError as error:
-            self.omitted.append(Omitted(f"{source.rpartition(': ')[0]}[{key!r:.100}]", _cannot_store(error)))
+            self.omitted.append(Omitted(f"{source.partition(': ')[0]}[{key!r:.100}]", _cannot_store(error)))
             return False
         return True
 

@@ -159,6 +159,14 @@ def test_allowed_pickles_are_read_and_none_is_passed_on(tmp_path):
     assert [each.source for each in report.omitted] == ["old.pt['other']"]
 
 
+def test_loose_values_survive_a_clash_of_names(tmp_path):
+    inner = {"model": MODEL, "optimizer": OPTIMIZER, "step": 1}
+    saved = {"app": inner, "step": 2, "other": range(3), "extra": {"kept": 4, "other": range(3)}}
+    report, read = imported(tmp_path, saved, allow_pickle=True)
+    assert (read["extra"], read["old_extra"]) == ({"kept": 4}, {"step": 2, "app_step": 1})
+    assert [each.source for each in report.omitted] == ["old.pt['extra']['other']", "old.pt['other']"]
+
+
 def test_dcp_keeps_lists_scalars_and_empty_tensors_and_says_what_it_made_text(tmp_path):
     kept = {"list": [torch.ones(2), {"a": 1}], "scalar": torch.tensor(True), "none": torch.empty(0, 3)}
     report = import_checkpoint(dcp_folder(tmp_path, {"x": kept, "y": {"by": {1: "a"}}}), tmp_path / "run")
