@@ -243,9 +243,9 @@ def without_wrappers(keys: list[str]) -> tuple[list[str], list[str]]:
 
 def undo_text_keys(value: Any, path: str, notes: list[str]) -> None:
     """DCP makes every dict's keys text. Mend the case that is certain, and name the others."""
-    if is_optimizer(value) or not isinstance(value, dict):
+    if is_optimizer(value) or not isinstance(value, dict | list):
         return
-    for key, each in value.items():
+    for key, each in value.items() if isinstance(value, dict) else enumerate(value):
         if (
             isinstance(each, dict)
             and each

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 import distckpt
 from distckpt import CheckpointManager, StateMismatchError
 from distckpt.convert.importing import import_checkpoint
+from tests.importing.sources import dcp_folder
 from tests.support.models import Net, assert_same, build, seed_all, train, whole
 from tests.support.ranks import run_alone, run_ranks
 
@@ -66,6 +67,19 @@ def test_training_goes_on_identically(tmp_path, tool, optimizer):
     new, step = resumed(tmp_path / "run", optimizer=OPTIMIZERS[optimizer])
     assert step == 2
     assert_same(train_on(new), train_on(old))
+
+
+def test_the_milestones_of_a_nested_scheduler_come_through_dcp(tmp_path):
+    def scheduler():
+        optimizer, kinds = torch.optim.SGD(Net().parameters(), lr=1), torch.optim.lr_scheduler
+        optimizer.step()
+        return kinds.ChainedScheduler([kinds.MultiStepLR(optimizer, [2], 0.5)])
+
+    import_checkpoint(dcp_folder(tmp_path, {"scheduler": scheduler()}), tmp_path / "run")
+    distckpt.load(tmp_path / "run", {"scheduler": (new := scheduler())})
+    new.step()
+    new.step()
+    assert new.get_last_lr() == [0.5]
 
 
 @pytest.mark.parametrize("strategy", ["fsdp2", "fsdp1-orig"])
