@@ -82,8 +82,12 @@ class Layout:
     has_optimizer: bool = False
 
     @property
+    def whole_weights(self) -> bool:
+        return any(item.startswith(("model", "adapter")) for item in self.parts)
+
+    @property
     def has_weights(self) -> bool:
-        return self.rank_weights or any(item.startswith(("model", "adapter")) for item in self.parts)
+        return self.rank_weights or self.whole_weights
 
 
 def layout_of(paths: Iterable[str]) -> Layout:

@@ -15,7 +15,7 @@ from distckpt.checkpoint import Checkpoint
 from distckpt.convert import foreign
 from distckpt.convert.foreign import Found
 from distckpt.convert.foreign_dcp import read_dcp
-from distckpt.convert.foreign_files import ONE_RANK, SHARD, read_file, shards_listed
+from distckpt.convert.foreign_files import ONE_RANK, SHARD, check_file, read_file, shards_listed
 from distckpt.convert.foreign_folders import (
     TRAINER_FOLDER,
     Kind,
@@ -140,13 +140,11 @@ def _read(found: Found, allow_pickle: bool, items: Items) -> list[Candidate]:
     findings = foreign.check(found, allow_pickle, list(layout.parts.values()))
     if findings.problems:
         raise CorruptCheckpointError("\n".join([*map(str, findings.problems), "Nothing was imported."]))
-    has_whole_weights = any(item.startswith(("model", "adapter")) for item in layout.parts)
-    if (found.file and ONE_RANK in findings.notes) or (layout.rank_weights and not has_whole_weights):
-        raise UnsupportedValueError(
-            f"{found.url} holds weights as each rank had them, which only the engine that wrote them can "
-            "join. Consolidate them with its own tool, or load them in the old script and save with a "
-            "CheckpointManager."
-        )
+    if layout.rank_weights and not layout.whole_weights:
+        raise _not_joined(found.url)
+    for path in [found.file, *layout.parts.values()] if ONE_RANK in findings.notes else ():
+        if path in source.sizes and ONE_RANK in check_file(source, path, deep=False).notes:
+            raise _not_joined(source.url(path))
     if found.file:
         if SHARD.fullmatch(found.file):
             items.notes.append("This is one shard of a model. To import all of it, give its folder.")
@@ -159,6 +157,14 @@ def _read(found: Found, allow_pickle: bool, items: Items) -> list[Candidate]:
     return [
         Candidate(item, path, _read_part(source, path, allow_pickle)) for item, path in layout.parts.items()
     ]
+
+
+def _not_joined(url: str) -> UnsupportedValueError:
+    return UnsupportedValueError(
+        f"{url} holds tensors as each rank had them, which only the engine that wrote them can join. "
+        "Consolidate them with its own tool, or load them in the old script and save with a "
+        "CheckpointManager."
+    )
 
 
 def _read_part(source: Source, path: str, allow_pickle: bool) -> Any:

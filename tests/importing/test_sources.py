@@ -180,6 +180,9 @@ def test_one_ranks_shards_are_refused(tmp_path):
     run_ranks(2, lambda rank: torch.save(build("fsdp2")["model"].state_dict(), tmp_path / f"{rank}.pt"))
     with pytest.raises(UnsupportedValueError, match="as each rank had them"):
         import_checkpoint(tmp_path / "0.pt", tmp_path / "run", allow_pickle=True)
+    (tmp_path / "0.pt").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(UnsupportedValueError, match="as each rank had them"):
+        import_checkpoint(tmp_path, tmp_path / "run", allow_pickle=True)
 
 
 def test_a_root_takes_only_later_steps(tmp_path):
