@@ -29,6 +29,7 @@ _REMEDIES = {
     r"Give the manager metric=.*|Pass it in save\(metrics=.*": "Choose a step; `distckpt ls` shows them.",
     r"; [a-z ]*resume\(\)[a-z ]* an empty root": "",
     r"; to load just this one, use distckpt\.load\(path, state\)": "",
+    r", or write a single file with distckpt\.save_file": "",
     r"To load it anyway: distckpt\.load\((.*), state\)": r"To use it anyway, give its directory, \1",
 }
 """The library's advice to callers in Python, and what it is on the command line.

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from distckpt import options
+from distckpt.catalog.entries import require_root
 from distckpt.catalog.finding import PathLike, survey
 from distckpt.checkpoint import Checkpoint
 from distckpt.convert import foreign
@@ -48,7 +49,7 @@ from distckpt.errors import (
 )
 from distckpt.format.manifest import LARGEST_MANIFEST
 from distckpt.format.snapshot import ItemSnapshot, SavedItem
-from distckpt.opening import open_run
+from distckpt.history import History
 from distckpt.policy.retention import Retention
 from distckpt.runtime.ranks import connected
 from distckpt.saving import Saver
@@ -86,6 +87,7 @@ def import_checkpoint(
     step = None if step is None else options.step_number(step)
     target = open_directory(root, storage_options)
     require_directory(target, for_writing=True)
+    require_root(target)
     if step is not None:
         _require_later(target, step)
     meter = Meter(progress)
@@ -104,7 +106,7 @@ def import_checkpoint(
         recorded, metrics = _recorded_step(found, candidates, items.notes if step is None else [])
         if step is None:
             _require_later(target, step := recorded)
-        checkpoint = _commit(root, storage_options, step, metrics, items.snapshots, meter)
+        checkpoint = _commit(_metered(target, meter), step, metrics, items.snapshots)
     meter.finish()
     items.notes.append(
         f"To resume, name the items {some(items.snapshots, 20)} in the manager's state"
@@ -263,18 +265,12 @@ class _Taken(Adapter):
 
 
 def _commit(
-    root: PathLike,
-    storage_options: Mapping[str, Any] | None,
-    step: int,
-    metrics: dict[str, float],
-    snapshots: dict[str, ItemSnapshot],
-    meter: Meter,
+    root: Storage, step: int, metrics: dict[str, float], snapshots: dict[str, ItemSnapshot]
 ) -> Checkpoint:
     """A manager's own save, without the RNG that a manager would add."""
     adapters: dict[str, Adapter] = {name: _Taken(snapshot) for name, snapshot in snapshots.items()}
+    saver = Saver(root, History(root, Retention(), _TIMEOUT, None), Planner("full"), False)
     with connected("import", None, False, _TIMEOUT) as ranks, ranks.meeting("import"):
-        run = open_run(ranks, [root], storage_options, "full", Retention())
-        saver = Saver(_metered(run.storages[0], meter), run.history, Planner("full"), False)
         return saver.store(ranks, saver.collect(ranks, step, metrics, lambda: adapters, None)).checkpoint
 
 

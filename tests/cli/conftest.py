@@ -39,7 +39,8 @@ def cli(capsys, monkeypatch):
         capsys.readouterr()
         result = Result(main([str(each) for each in arguments]), *capsys.readouterr())
         assert "Traceback" not in result.err, result.err
-        assert not re.search(r"\b(resume|load|save)\(|=True|metric=", result.err), "advice for Python"
+        advice = r"\b(resume|load|save)\(|=True|metric=|file with distckpt\."
+        assert not re.search(advice, result.err), "advice for Python"
         assert result.status == status, result
         return result
 

@@ -76,6 +76,8 @@ def unstyled(text):
         ("export run out.pt --dtype int8", "not one of float32"),
         ("export run out --format onnx", "--format"),
         ("import nowhere.pt new", "nowhere.pt"),
+        ("import nowhere.pt new.pt", "is named like a file"),
+        ("import nowhere.pt run/step-00000001", "is one checkpoint's directory"),
         ("ls s3:/bucket/run", "lost a slash"),
         ("ls nonsense://bucket/run", "unknown protocol"),
     ],
