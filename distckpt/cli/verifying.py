@@ -108,7 +108,7 @@ def _verdicts_in(diagnosis: Diagnosis) -> Iterator[Verdict]:
         yield from _verdicts_in(part)
     problems = [Problem(each.file, None, each.explanation) for each in diagnosis.problems]
     if problems or not diagnosis.parts:
-        status = "damaged" if problems else "ok"
+        status = "damaged" if problems else "incomplete" if diagnosis.incomplete else "ok"
         yield Verdict(diagnosis.path, None, diagnosis.kind, status, problems, list(diagnosis.notes))
 
 

@@ -32,6 +32,8 @@ class Diagnosis:
     """What else to know, such as what could not be checked."""
     parts: list[Diagnosis] = field(default_factory=list)
     """The checkpoints of an output directory."""
+    incomplete: bool = False
+    """Whether it is left from a save or a removal, and so was not checked."""
 
     @property
     def ok(self) -> bool:
@@ -114,8 +116,9 @@ def check(found: Found, allow_pickle: bool, to_read: list[str] | None = None) ->
         return check_dcp(source, "", deep=to_read is None, allow_pickle=allow_pickle)
     if not isinstance(kind, Kind):
         return Findings()
-    if is_sealed := SEAL in source.sizes:
-        findings = foreign_seal.verify(foreign_seal.examine(source, 0))
+    folder = foreign_seal.examine(source, 0)
+    if is_sealed := SEAL in source.sizes and folder.state is not State.DELETED:
+        findings = foreign_seal.verify(folder)
         if findings.problems:
             return findings
         if to_read is None:
@@ -125,12 +128,11 @@ def check(found: Found, allow_pickle: bool, to_read: list[str] | None = None) ->
 
 
 def _diagnose_part(folder: Folder, allow_pickle: bool) -> Diagnosis:
-    """Folders that no run resumes from are named, and do not make the directory a bad one."""
     source = folder.source
     kind = kind_of(folder.name, [path for path in source.sizes if "/" not in path]) or Kind.TRAINER
-    if folder.state not in (State.SEALED, State.UNSEALED):
+    if folder.state in (State.UNFINISHED, State.DELETED):
         note = f"It is {folder.state.value}: latest_checkpoint passes over it, and it was not checked."
-        return Diagnosis(source.url(), f"{kind.value}, {folder.state.value}", [], [note])
+        return Diagnosis(source.url(), f"{kind.value}, {folder.state.value}", [], [note], incomplete=True)
     with closing(source):
         findings = check(Found(source, Kind.TRAINER if kind is Kind.MODEL else kind), allow_pickle)
     return Diagnosis(source.url(), f"{kind.value}, {folder.state.value}", findings.problems, findings.notes)

@@ -109,13 +109,13 @@ def checksum_of(source: Source, path: str) -> str:
     return digest.hexdigest()
 
 
-def verify(folder: Folder, allow_pickle: bool = False) -> Findings:
+def verify(folder: Folder) -> Findings:
     """Every byte against the seal; without one, whatever the files' own formats allow."""
     source = folder.source
     if folder.damage.problems:
         return folder.damage
     if folder.seal is None:
-        return check_folder(source, Kind.TRAINER, deep=True, allow_pickle=allow_pickle)
+        return check_folder(source, Kind.TRAINER, deep=True)
     findings = Findings()
     for file in folder.seal.files:
         if checksum_of(source, file.path) != file.checksum:

@@ -15,6 +15,7 @@ from distckpt import (
     StepConflictError,
     UnsupportedValueError,
 )
+from distckpt.cli import main
 from distckpt.convert.foreign import diagnose
 from distckpt.convert.importing import import_checkpoint
 from distckpt.integrations.trainer_output import Output
@@ -143,6 +144,24 @@ def test_later_folders_are_superseded_by_a_rollback_and_stay(sealed):
     alone(sealed, {"keep_last": 1}, max_steps=6)
     assert steps(sealed) == [6, 8]
     assert newest(sealed) == "checkpoint-6"
+
+
+def test_verify_calls_no_folder_ok_that_it_has_not_checked(sealed, capsys):
+    def verified():
+        status = main(["verify", str(sealed), "--json"])
+        return status, [each["status"] for each in json.loads(capsys.readouterr().out)["checkpoints"]]
+
+    (sealed / "checkpoint-2" / f"deleting-{'0' * 16}").touch()
+    assert "Every file matches the seal." not in diagnose(sealed / "checkpoint-2").notes
+    (sealed / "checkpoint-6" / "distckpt-superseded").touch()
+    flip(sealed / "checkpoint-6" / "model.safetensors")
+    (sealed / "checkpoint-8" / SEAL).unlink()
+    (sealed / ".distckpt-writing-checkpoint-8").touch()
+    assert verified() == (1, ["incomplete", "ok", "damaged", "incomplete"])
+    shutil.rmtree(sealed / "checkpoint-6")
+    assert verified()[0] == 0
+    shutil.rmtree(sealed / "checkpoint-4")
+    assert verified() == (1, ["incomplete", "incomplete"])
 
 
 def test_a_damaged_folder_displaces_no_good_one(sealed):
