@@ -9,6 +9,7 @@ from contextlib import suppress
 from datetime import datetime, timezone
 
 from distckpt.catalog.directory import VISIBLE_WITHIN_SECONDS, delete
+from distckpt.catalog.entries import markers_in
 from distckpt.convert.foreign_folders import TRAINER_STATE, Kind, check_folder, layout_of
 from distckpt.convert.foreign_seal import (
     SEAL,
@@ -122,7 +123,9 @@ class Output:
     def seal(self, step: int, metrics: dict[str, float], world_size: int, files: list[FileEntry]) -> None:
         storage, name = self._storage, folder_name(step)
         self._diverge(step)
-        storage.remove([f"{name}/{SUPERSEDED}"])
+        # The Trainer may have written into an old folder, whose markers would condemn the new one.
+        stale = [SUPERSEDED, *markers_in(storage.listing(name).files)]
+        storage.remove([f"{name}/{marker}" for marker in stale])
         for folder in {"", name, *(f"{name}/{file.path}".rpartition("/")[0] for file in files)}:
             storage.sync_directory(folder)
         data = seal(
@@ -187,4 +190,4 @@ def _belongs(path: str) -> bool:
         FileEntry(path, 0)
     except ValueError:  # no name of the Trainer's, and none that a seal can hold
         return False
-    return path not in (SEAL, SUPERSEDED) and not path.startswith(TEMPORARY_PREFIX)
+    return not (path in (SEAL, SUPERSEDED) or markers_in([path]) or path.startswith(TEMPORARY_PREFIX))

@@ -200,6 +200,13 @@ def test_other_ways_of_saving_are_sealed_and_leave_no_markers(tmp_path, argument
     ]
 
 
+def test_a_save_into_a_partly_deleted_folder_is_not_removed_as_a_leftover(tmp_path):
+    (tmp_path / "checkpoint-2").mkdir()
+    (tmp_path / "checkpoint-2" / f"deleting-{'0' * 16}").touch()
+    alone(tmp_path, {"keep_last": 1}, save_strategy="best", metric_for_best_model="loss", max_steps=2)
+    assert latest_checkpoint(tmp_path) == str(tmp_path / "checkpoint-2")
+
+
 def test_a_kill_during_the_first_save_leaves_a_new_run(tmp_path):
     errors(1, tmp_path, {}, before=[After(2, lambda _: die())])
     assert steps(tmp_path) == [2] and latest_checkpoint(tmp_path) is None
