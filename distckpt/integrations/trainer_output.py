@@ -18,6 +18,8 @@ from distckpt.convert.foreign_seal import (
     Folder,
     Seal,
     State,
+    checksum_of,
+    examine,
     folder_name,
     survey,
     verify,
@@ -97,6 +99,17 @@ class Output:
         with suppress(StorageError):  # the next rotation removes it
             if folder_name(step) not in self._storage.listing().directories:
                 self._storage.remove([WRITING + folder_name(step)])
+
+    def unseal_if_rewritten(self, step: int) -> None:
+        """A JIT checkpoint tells no callback, and its files would count as damage under the earlier seal."""
+        source = Source.of_directory(self._storage, name := folder_name(step), self._meter)
+        sealed = examine(source, step).seal
+        if sealed is None or TRAINER_STATE not in source.sizes:
+            return
+        now = FileEntry(TRAINER_STATE, source.sizes[TRAINER_STATE], checksum_of(source, TRAINER_STATE))
+        if now not in sealed.files:
+            self._storage.remove([f"{name}/{SEAL}"])
+            self._storage.sync_directory(name)
 
     def files_to_seal(self, step: int, last_files: set[str], needs_optimizer: bool) -> dict[str, int]:
         """Their sizes, once the last file of each rank shows here. Refuses a hollow folder."""

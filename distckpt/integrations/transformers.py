@@ -84,12 +84,19 @@ class CheckpointCallback(TrainerCallback):
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
+        self._follow_jit(args, state, control)
         if self._run is not None:
             self._run.withdraw()
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._follow_jit(args, state, control)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
+        self._follow_jit(args, state, control)
         if self._run is not None and control.should_save and not control.should_evaluate:
             self._run.announce(state.global_step, is_certain=True)
 
@@ -116,9 +123,14 @@ class CheckpointCallback(TrainerCallback):
         if run is not None:
             run.close()
 
+    def _follow_jit(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
+        """The Trainer's own callback comes first in each of these events, and asks to stop if it saved."""
+        if self._run and control.should_training_stop and getattr(args, "enable_jit_checkpoint", False):
+            self._run.unseal_if_rewritten(state.global_step)
+
 
 class _Run:
-    """One call of `train`. All ranks go through these methods together."""
+    """One call of `train`. All ranks announce and seal together."""
 
     def __init__(self, args: TrainingArguments, start: int, retention: Retention) -> None:
         call, timeout = "trainer.train()", options.seconds(args.ddp_timeout)
@@ -145,6 +157,10 @@ class _Run:
         step, self._announced = self._announced, None
         if step is not None and self._ranks.leads:
             self._output.withdraw(step)
+
+    def unseal_if_rewritten(self, step: int) -> None:
+        if self._ranks.leads:
+            self._output.unseal_if_rewritten(step)
 
     def seal(self, args: TrainingArguments, state: TrainerState) -> None:
         ranks, step = self._ranks, state.global_step

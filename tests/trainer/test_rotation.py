@@ -25,6 +25,7 @@ from tests.support.ranks import run_alone
 from tests.trainer.runs import (
     After,
     CheckpointCallback,
+    TrainerCallback,
     alone,
     die,
     errors,
@@ -204,6 +205,25 @@ def test_a_save_into_a_partly_deleted_folder_is_not_removed_as_a_leftover(tmp_pa
     (tmp_path / "checkpoint-2").mkdir()
     (tmp_path / "checkpoint-2" / f"deleting-{'0' * 16}").touch()
     alone(tmp_path, {"keep_last": 1}, save_strategy="best", metric_for_best_model="loss", max_steps=2)
+    assert latest_checkpoint(tmp_path) == str(tmp_path / "checkpoint-2")
+
+
+@pytest.mark.parametrize("event", ["on_save", "on_step_begin"])
+def test_a_jit_checkpoint_over_the_sealed_folder_is_resumed(tmp_path, event):
+    jit = pytest.importorskip("transformers.trainer_jit_checkpoint")
+
+    def preempt(trainer):
+        (own,) = (
+            each for each in trainer.callback_handler.callbacks if type(each) is jit.JITCheckpointCallback
+        )
+
+        def signalled(args, state, control, **_):
+            own.jit_manager.is_checkpoint_requested |= state.global_step == 2
+
+        trainer.add_callback(callback := TrainerCallback())
+        setattr(callback, event, signalled)
+
+    alone(tmp_path, {"keep_last": 1}, enable_jit_checkpoint=True, prepare=preempt)
     assert latest_checkpoint(tmp_path) == str(tmp_path / "checkpoint-2")
 
 
