@@ -135,10 +135,9 @@ def _retention(timeline: Timeline, overrides: Mapping[str, Any]) -> Retention:
             f"{problem}. Those saved are: {', '.join(names[:20]) or 'none'}.", param_hint="--metric"
         )
     # The run's mode is that of its own metric. For another, it could keep the worst and remove the best.
-    if newest.retention.metric not in (None, metric) and "mode" not in given:
+    if metric != newest.retention.metric and "mode" not in given:
         raise typer.BadParameter(
-            f"the run ranks by {newest.retention.metric!r}, so say which {metric!r} is best: "
-            "--mode min or --mode max.",
+            f"the run does not rank by {metric!r}, so say which is best: --mode min or --mode max.",
             param_hint="--metric",
         )
     return replace(newest.retention, **given)

@@ -210,8 +210,9 @@ def test_commands_run_beside_a_job_that_saves_without_pause(cli, tmp_path, monke
     cli("verify", tmp_path)
 
 
-def test_another_metric_does_not_inherit_the_runs_mode(cli, tmp_path):
-    with CheckpointManager(tmp_path, {"model": {"w": 1}}, metric="loss") as manager:
+@pytest.mark.parametrize("metric", ["loss", None])
+def test_another_metric_does_not_inherit_the_runs_mode(cli, tmp_path, metric):
+    with CheckpointManager(tmp_path, {"model": {"w": 1}}, metric=metric) as manager:
         for step, accuracy in enumerate([0.1, 0.9, 0.5], 1):
             manager.save(step, {"loss": 1 / step, "accuracy": accuracy})
     flags = "--keep-best", 1, "--metric", "accuracy"
