@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import collections
 import datetime
 import io
 import pathlib
@@ -23,7 +22,6 @@ _STORAGE_ITEMSIZES |= {"ComplexFloat": 8, "ComplexDouble": 16}
 _PLAIN_CLASSES = [
     argparse.Namespace,
     types.SimpleNamespace,
-    collections.deque,
     datetime.date,
     datetime.datetime,
     datetime.timedelta,
@@ -104,7 +102,7 @@ def _with_arrays(value: Any, seen: dict[int, Any] | None = None) -> Any:
     seen[id(value)] = value, value
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         _with_arrays(vars(value), seen)
-    elif isinstance(value, dict | list | collections.deque):
+    elif isinstance(value, dict | list):
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             value[key] = _with_arrays(item, seen)
     elif type(value) is tuple:

@@ -1,4 +1,5 @@
 import argparse
+import collections
 import pickle
 import tempfile
 from pathlib import Path
@@ -150,6 +151,11 @@ def test_nothing_unsafe_is_unpickled_unless_allowed(tmp_path, make):
     else:
         assert diagnose(source).ok
     assert not sprung.exists() and not (tmp_path / "run").exists()
+
+
+def test_a_container_that_torch_cannot_fill_safely_is_named(tmp_path):
+    with pytest.raises(UnsupportedValueError, match=r"collections\.deque"):
+        imported(tmp_path, {"model": MODEL, "losses": collections.deque([1.0])})
 
 
 def test_allowed_pickles_are_read_and_none_is_passed_on(tmp_path):
