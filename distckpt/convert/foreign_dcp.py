@@ -33,6 +33,7 @@ _EXPECTED = re.compile(
     r"torch\.(distributed\.checkpoint\.[\w.]+|serialization\._get_layout|\w+)|pathlib\.[\w.]+"
 )
 _ALIGNMENT = 64
+_RESAVE = "Load it with DCP in the training script, and save it with a CheckpointManager."
 
 
 class Record(NamedTuple):
@@ -64,8 +65,7 @@ def check_dcp(source: Source, folder: str, *, deep: bool, allow_pickle: bool = F
     if metadata not in source.sizes:
         if posixpath.join(folder, "__0.metadata") in source.sizes:
             raise UnsupportedValueError(
-                f"{source.url(folder)} was saved with use_collectives=False, and has no .metadata. "
-                "Load it with DCP in the training script, and save it with a CheckpointManager."
+                f"{source.url(folder)} was saved with use_collectives=False, and has no .metadata. {_RESAVE}"
             )
         return source.problem(
             folder,
@@ -167,7 +167,7 @@ def _described(metadata: dict[str, Any], folder: str, url: str) -> dict[str, Ent
         if info.state.get("transform_descriptors"):
             raise UnsupportedValueError(
                 f"{url} was written through {some(info.state['transform_descriptors'])}, which cannot be "
-                "undone here. Load it with DCP in the training script, and save it with a CheckpointManager."
+                f"undone here. {_RESAVE}"
             )
         start, length = int(info.state["offset"]), int(info.state["length"])
         if start < 0 or length <= 0:
@@ -175,7 +175,7 @@ def _described(metadata: dict[str, Any], folder: str, url: str) -> dict[str, Ent
         file = posixpath.join(folder, info.state["relative_path"])
         places[index.state["fqn"], dims(index.state.get("offset"))] = file, start, start + length
     paths = metadata["planner_data"] if isinstance(metadata["planner_data"], dict) else {}
-    entries = {}
+    entries, bare = {}, []
     for key, described in metadata["state_dict_metadata"].items():
         entry = entries[key] = Entry(tuple(paths.get(key) or (key,)))
         if described.name.endswith(".BytesStorageMetadata"):
@@ -192,7 +192,11 @@ def _described(metadata: dict[str, Any], folder: str, url: str) -> dict[str, Ent
             if any(at + n > whole for at, n, whole in zip(offsets, sizes, entry.shape, strict=True) if n):
                 raise ValueError(f"a chunk of {key} lies outside it")
             if 0 not in sizes:
-                entry.records.append(Record(*places[key, offsets], offsets, sizes))
+                entry.records.append(record := Record(*places[key, offsets], offsets, sizes))
+                # An archive is longer than its tensor.
+                bare.append(record.end - record.start == math.prod(sizes) * DTYPES[entry.dtype].itemsize)
+    if bare and all(bare):
+        raise UnsupportedValueError(f"{url} was written with serialization_format=SAFETENSORS. {_RESAVE}")
     return entries
 
 

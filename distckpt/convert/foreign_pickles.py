@@ -41,6 +41,8 @@ def load_torch(file: str | IO[bytes], url: str, allow_pickle: bool, *, mmap: boo
         if isinstance(error, pickle.UnpicklingError) and not allow_pickle:
             found = re.search(r"GLOBAL (\S+)|(numpy\.dtype\(\S+\))", text)
             raise needs_pickle(url, found and (found[1] or found[2])) from None
+        if "TorchScript" in text and not allow_pickle:
+            raise needs_pickle(url, "a TorchScript module") from None
         if allow_pickle and isinstance(error, ImportError | AttributeError):
             raise UnsupportedValueError(
                 f"{url} holds an object whose class cannot be imported here: {text!r:.200}. Put its module "

@@ -5,9 +5,10 @@ import random
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import distckpt
-from distckpt import CheckpointError, CorruptCheckpointError
+from distckpt import CheckpointError, CorruptCheckpointError, UnsupportedValueError
 from distckpt.convert.foreign import diagnose
 from distckpt.convert.importing import import_checkpoint
 from tests.importing.sources import ALL, WEIGHTS, dcp_folder, safetensors_file, shard_folder, torch_file
@@ -155,6 +156,26 @@ def test_an_archive_without_crcs_is_sound_and_says_so(tmp_path):
     finally:
         torch.serialization.set_crc32_options(True)
     assert diagnose(source).ok and "CRCs turned off" in diagnose(source).notes[0]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_dcps_other_serialization_is_not_taken_for_damage(tmp_path):
+    writer = dcp.FileSystemWriter(
+        tmp_path, serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS
+    )
+    dcp.save(WEIGHTS, storage_writer=writer)
+    with pytest.raises(UnsupportedValueError, match="SAFETENSORS"):
+        diagnose(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="TorchScript is on its way out")
+def test_a_torchscript_module_is_not_taken_for_damage(tmp_path):
+    torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(source := tmp_path / "old.pt")
+    with pytest.raises(UnsupportedValueError, match="--allow-pickle"):
+        import_checkpoint(source, tmp_path / "run")
+    import_checkpoint(source, tmp_path / "run", allow_pickle=True)
+    assert list(distckpt.read(tmp_path / "run")["model"]) == ["weight", "bias"]
 
 
 def test_a_git_lfs_pointer(tmp_path):
