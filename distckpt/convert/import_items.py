@@ -54,11 +54,12 @@ def is_module(value: Any) -> bool:
     return (
         isinstance(value, Mapping)
         and any(isinstance(each, torch.Tensor) for each in value.values())
-        and all(
-            isinstance(key, str) and (isinstance(each, torch.Tensor) or key.endswith("_extra_state"))
-            for key, each in value.items()
-        )
+        and all(_is_module_entry(key, each) for key, each in value.items())
     )
+
+
+def _is_module_entry(key: Any, value: Any) -> bool:
+    return isinstance(key, str) and (isinstance(value, torch.Tensor) or key.endswith("_extra_state"))
 
 
 def is_optimizer(value: Any) -> bool:
@@ -104,9 +105,11 @@ def _entries(
             yield Candidate(f"{name}_{index}" if index else name, f"{source}[{index}]", each)
     elif isinstance(value, Mapping) and (depth == 0 or (depth < 4 and _is_bundle(value))):
         # A model's own keys may lie at the top, beside the optimizer and the rest.
-        weights = {key: each for key, each in value.items() if "." in str(key) and is_module({key: each})}
-        if weights:
-            weights = {k: each for k, each in value.items() if k not in STEP_KEYS and is_module({k: each})}
+        weights = {}
+        if any("." in str(key) and is_module({key: each}) for key, each in value.items()):
+            weights = {
+                k: each for k, each in value.items() if k not in STEP_KEYS and _is_module_entry(k, each)
+            }
             yield Candidate("model", source, weights)
         # Inner groups come last, so that of two values with one key, theirs is the one renamed.
         for key, each in sorted(value.items(), key=lambda pair: _is_bundle(pair[1])):

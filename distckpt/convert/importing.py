@@ -217,7 +217,7 @@ def _recorded_step(
         (each.value.get(key), f"the source's {key!r}")
         for key in STEP_KEYS
         for each in plain
-        if each.item in (EXTRA, "progress", "train", "trainer", "meta")
+        if str(each.item).removesuffix("_state") in (EXTRA, "progress", "train", "trainer", "meta")
     ]
     if named := TRAINER_FOLDER.fullmatch(found.url.rpartition("/")[2]):
         choices.append((int(named[1]), "the folder's name"))

@@ -72,13 +72,13 @@ def test_training_goes_on_identically(tmp_path, tool, optimizer):
 def test_the_milestones_of_a_nested_scheduler_come_through_dcp(tmp_path):
     def scheduler():
         optimizer, kinds = torch.optim.SGD(Net().parameters(), lr=1), torch.optim.lr_scheduler
-        optimizer.step()
         return kinds.ChainedScheduler([kinds.MultiStepLR(optimizer, [2], 0.5)])
 
     import_checkpoint(dcp_folder(tmp_path, {"scheduler": scheduler()}), tmp_path / "run")
     distckpt.load(tmp_path / "run", {"scheduler": (new := scheduler())})
-    new.step()
-    new.step()
+    for _ in range(2):
+        new.optimizer.step()
+        new.step()
     assert new.get_last_lr() == [0.5]
 
 

@@ -82,6 +82,7 @@ def test_every_kind_comes_from_a_bucket_and_leaves_no_copy(tmp_path, monkeypatch
         ({"G": MODEL, "D": MODEL, "opt": {"G": OPTIMIZER, "D": OPTIMIZER}}, ["G", "D", "opt_G", "opt_D"], 3),
         ({**WEIGHTS, "optimizer": OPTIMIZER, "step": -1}, ["model", "optimizer", "extra"], 3),
         ({**WEIGHTS, "step": torch.tensor(6), "lr": 0.1}, ["model", "extra"], 6),
+        ({**WEIGHTS, "a._extra_state": {"x": 1}, "train_state": {"step": 7}}, ["model", "train"], 7),
         (
             {"a/b": {"x": 1}, "a:b": {"x": 2}, "rng": {"x": 3}, 5: {"x": 4}},
             ["a_b", "old_a_b", "old_rng", "5"],
