@@ -169,9 +169,9 @@ def test_dcps_other_serialization_is_not_taken_for_damage(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.skipif(torch.__version__ >= "2.14", reason="TorchScript is on its way out")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_torchscript_module_is_not_taken_for_damage(tmp_path):
-    torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(source := tmp_path / "old.pt")
+    torch.jit.script(torch.nn.Linear(1, 1)).save(source := tmp_path / "old.pt")
     with pytest.raises(UnsupportedValueError, match="--allow-pickle"):
         import_checkpoint(source, tmp_path / "run")
     import_checkpoint(source, tmp_path / "run", allow_pickle=True)
