@@ -40,7 +40,8 @@ def make_trainer(output_dir, callbacks=(), model=None, **arguments):
     if dist.is_initialized():
         rank, size = str(dist.get_rank()), str(dist.get_world_size())
         os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-        os.environ.update(MASTER_ADDR="127.0.0.1")
+        # transformers 4 resumes onto the device "cpu:0", which torch.load refuses.
+        os.environ.update(MASTER_ADDR="127.0.0.1", ACCELERATE_TORCH_DEVICE="cpu")
     defaults = {
         "use_cpu": True,
         "max_steps": 8,

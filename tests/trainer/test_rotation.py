@@ -139,7 +139,11 @@ def test_folders_from_before_the_callback_are_resumed_and_never_rotated(unsealed
 
 
 def test_later_folders_are_superseded_by_a_rollback_and_stay(sealed):
-    alone(sealed, {"keep_last": 1}, resume=sealed / "checkpoint-2", max_steps=5)
+    class EvaluateEachSave(TrainerCallback):  # transformers 4 does not evaluate at the last step
+        def on_step_end(self, args, state, control, **_):
+            control.should_evaluate = control.should_save
+
+    alone(sealed, {"keep_last": 1}, resume=sealed / "checkpoint-2", max_steps=5, before=[EvaluateEachSave()])
     assert steps(sealed) == [5, 6, 8]
     assert newest(sealed) == "checkpoint-5"
     alone(sealed, {"keep_last": 1}, max_steps=6)
