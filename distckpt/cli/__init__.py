@@ -1,4 +1,4 @@
-"""The `distckpt` command. Each subcommand's module is imported when it runs, so that `ls` starts at once."""
+"""The `distckpt` command: from what a subcommand returns or raises to a message and an exit status."""
 
 from __future__ import annotations
 
@@ -8,20 +8,14 @@ import signal
 import sys
 import threading
 import traceback
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-import typer
-
-from distckpt.cli import terminal
-from distckpt.cli.commands import app
-from distckpt.cli.terminal import Status
+from distckpt.cli import commands, terminal
+from distckpt.cli.terminal import Status, UsageError
 from distckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
 from distckpt.format.manifest import NewerFormatError
-
-# typer does not export this class, and has taken it from click or from its own copy, by version.
-_UsageError: Any = typer.BadParameter.__base__
 
 _REMEDIES = {
     r"Pass allow_pickle=True if you trust it.*": "Pass --allow-pickle if you trust it.",
@@ -41,14 +35,20 @@ The tests provoke each of these, and fail on any command whose error still names
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    given = Namespace(command=None)
     try:
+        try:
+            commands.parser().parse_args(arguments or ["--help"], given)
+        except SystemExit:  # it has shown the help
+            return Status.OK if arguments else Status.USAGE
         with _warnings_shown(), _termination_unwinds():
-            status = app(arguments or ["--help"], prog_name="distckpt", standalone_mode=False)
-        return int(status or Status.OK if arguments else Status.USAGE)
-    except _UsageError as error:
-        command = error.ctx.command_path if error.ctx else "distckpt"
-        terminal.complain("error", f"{error.format_message()}\nSee `{command} --help`.")
+            return commands.run(given)
+    except UsageError as error:
+        command = f"distckpt {given.command}" if given.command else "distckpt"
+        terminal.complain("error", f"{error}\nSee `{command} --help`.")
         return Status.USAGE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except (CheckpointError, OSError, MemoryError) as error:
         message = "out of memory." if isinstance(error, MemoryError) else str(error)
         for advice, ours in _REMEDIES.items():

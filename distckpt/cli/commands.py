@@ -1,162 +1,160 @@
 """The subcommands' arguments and help. Every name here is permanent."""
 
-import enum
-from typing import Annotated
+from __future__ import annotations
 
-import typer
-from typer import Argument, Option
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import NoReturn
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # rich would double the time that --help takes
-    context_settings={"help_option_names": ["-h", "--help"]},
-    help="List, check, compare, prune, export and import checkpoints, at local paths or URLs.",
-    epilog="Exit status: 0 done, 1 a bad checkpoint, 2 bad usage, 3 another failure, as of the storage.",
-)
-
-
-class Format(str, enum.Enum):
-    safetensors = "safetensors"
-    pt = "pt"
-    hf = "hf"
-    dcp = "dcp"
-
-
-class Mode(str, enum.Enum):
-    min = "min"
-    max = "max"
-
+from distckpt.cli.terminal import UsageError
 
 _WHICH = "N|latest|best"
-_MOST = 2**63 - 1
-
-Root = Annotated[str, Argument(metavar="ROOT", help="A run's directory or URL.")]
-Path = Annotated[str, Argument(metavar="PATH", help="A checkpoint, or a root.")]
-Step = Annotated[str | None, Option(metavar=_WHICH, help="Which checkpoint of a root; latest by default.")]
-Items = Annotated[list[str] | None, Option("--item", metavar="NAME", help="Only this item; may be repeated.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object, for scripts.")]
-AllowPickle = Annotated[
-    bool,
-    Option("--allow-pickle", help="Load pickles, which can run any code. Only for files that you trust."),
-]
+_ROOT = "A run's directory or URL."
+_PATH = "A checkpoint, or a root."
+_RULES = ("keep_last", "keep_best", "keep_every", "metric", "mode")
 
 
-@app.command()
-def ls(root: Root, as_json: Json = False) -> int:
-    """List a root's checkpoints, and what else is named like one."""
-    from distckpt.cli import listing
-
-    return listing.run(root, as_json)
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
 
 
-@app.command()
-def inspect(path: Path, step: Step = None, items: Items = None, as_json: Json = False) -> int:
-    """Show a checkpoint's items, tensors and plain values."""
-    from distckpt.cli import inspecting
+def parser() -> ArgumentParser:
+    top = _Parser(
+        prog="distckpt",
+        description="List, check, compare, prune, export and import checkpoints, at local paths or URLs.",
+        epilog="Exit status: 0 done, 1 a bad checkpoint, 2 bad usage, 3 another failure, as of the storage.",
+        allow_abbrev=False,
+    )
+    commands = top.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
 
-    return inspecting.run(path, step, items or [], as_json)
+    def command(name: str, summary: str, more: str = "", **arguments: str) -> ArgumentParser:
+        each = commands.add_parser(name, help=summary, description=f"{summary} {more}", allow_abbrev=False)
+        for argument, text in arguments.items():
+            each.add_argument(argument, metavar=argument.upper(), help=text)
+        _flag(each, "--json", "Print one JSON object, for scripts.")
+        return each
+
+    command("ls", "List a root's checkpoints, and what else is named like one.", root=_ROOT)
+
+    inspect = command("inspect", "Show a checkpoint's items, tensors and plain values.", path=_PATH)
+    _step(inspect)
+    _items(inspect)
+
+    verify = command(
+        "verify",
+        "Check every byte, and name what is damaged.",
+        path="A checkpoint, a root, or another tool's checkpoint.",
+    )
+    _step(verify, "One checkpoint of a root, not all.")
+    _allow_pickle(verify)
+
+    diff = command(
+        "diff",
+        "Show which tensors and values differ, and by how much.",
+        a=_PATH,
+        b="Another, or the same root.",
+    )
+    diff.add_argument(
+        "--step", action="append", metavar=_WHICH, help="Once for both roots, or twice: for A, then for B."
+    )
+    _items(diff)
+
+    prune = command(
+        "prune",
+        "Remove old checkpoints, and leftover directories.",
+        "The rules are those that the newest checkpoint was saved with. Each option replaces one of them, "
+        "and 0 turns it off. Superseded and damaged directories go too. It is safe beside a running job.",
+        root=_ROOT,
+    )
+    _number(prune, "--keep-last", "Keep the last N.")
+    _number(prune, "--keep-best", "Keep the best N.")
+    _number(prune, "--keep-every", "Keep steps that are multiples of N.")
+    prune.add_argument("--metric", metavar="NAME", help="The metric that ranks them.")
+    prune.add_argument("--mode", choices=["min", "max"], help="Whether its lowest or its highest is best.")
+    _flag(prune, "--dry-run", "Show what would go, and remove nothing.")
+
+    export = command(
+        "export",
+        "Write the model as safetensors, .pt, Hugging Face or DCP.",
+        path=_PATH,
+        out="NAME.safetensors, NAME.pt, or a folder.",
+    )
+    _step(export)
+    _items(export, "The item, if not the model. For dcp, it may be repeated.")
+    export.add_argument(
+        "--format",
+        choices=["safetensors", "pt", "hf", "dcp"],
+        help="By default it follows from OUT, and a folder is hf (Hugging Face).",
+    )
+    export.add_argument(
+        "--dtype", metavar="TYPE", help="Cast floating weights to float32, bfloat16 or float16."
+    )
+    _flag(export, "--force", "Replace existing output.")
+    _allow_pickle(export)
+
+    import_ = command(
+        "import",
+        "Bring another tool's checkpoint into a root.",
+        source="A torch.save or safetensors file, or a DCP, accelerate or Trainer folder.",
+        root=_ROOT,
+    )
+    _number(import_, "--step", "Its step; by default the one that it records.")
+    _allow_pickle(import_)
+    return top
 
 
-@app.command()
-def verify(
-    path: Annotated[
-        str, Argument(metavar="PATH", help="A checkpoint, a root, or another tool's checkpoint.")
-    ],
-    step: Annotated[str | None, Option(metavar=_WHICH, help="One checkpoint of a root, not all.")] = None,
-    allow_pickle: AllowPickle = False,
-    as_json: Json = False,
-) -> int:
-    """Check every byte, and name what is damaged."""
-    from distckpt.cli import verifying
+def run(given: Namespace) -> int:
+    """Each command's module is imported only here, so that `ls` starts at once."""
+    match given.command:
+        case "ls":
+            from distckpt.cli import listing
 
-    return verifying.run(path, step, allow_pickle, as_json)
+            return listing.run(given.root, given.json)
+        case "inspect":
+            from distckpt.cli import inspecting
 
+            return inspecting.run(given.path, given.step, given.item, given.json)
+        case "verify":
+            from distckpt.cli import verifying
 
-@app.command()
-def diff(
-    first: Annotated[str, Argument(metavar="A", help="A checkpoint, or a root.")],
-    second: Annotated[str, Argument(metavar="B", help="Another, or the same root.")],
-    steps: Annotated[
-        list[str] | None,
-        Option("--step", metavar=_WHICH, help="Once for both roots, or twice: for A, then for B."),
-    ] = None,
-    items: Items = None,
-    as_json: Json = False,
-) -> int:
-    """Show which tensors and values differ, and by how much."""
-    from distckpt.cli import diffing
+            return verifying.run(given.path, given.step, given.allow_pickle, given.json)
+        case "diff":
+            from distckpt.cli import diffing
 
-    return diffing.run(first, second, steps or [], items or [], as_json)
+            return diffing.run(given.a, given.b, given.step or [], given.item, given.json)
+        case "prune":
+            from distckpt.cli import pruning
 
-
-@app.command()
-def prune(
-    root: Root,
-    keep_last: Annotated[int | None, Option(metavar="N", min=0, max=_MOST, help="Keep the last N.")] = None,
-    keep_best: Annotated[int | None, Option(metavar="N", min=0, max=_MOST, help="Keep the best N.")] = None,
-    keep_every: Annotated[
-        int | None, Option(metavar="N", min=0, max=_MOST, help="Keep steps that are multiples of N.")
-    ] = None,
-    metric: Annotated[str | None, Option(metavar="NAME", help="The metric that ranks them.")] = None,
-    mode: Annotated[Mode | None, Option(help="Whether its lowest or its highest is best.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show what would go, and remove nothing.")] = False,
-    as_json: Json = False,
-) -> int:
-    """Remove old checkpoints, and leftover directories.
-
-    The rules are those that the newest checkpoint was saved with. Each option replaces one of them, and 0
-    turns it off. Superseded and damaged directories go too. It is safe beside a running job.
-    """
-    from distckpt.cli import pruning
-
-    rules = {"keep_last": keep_last, "keep_best": keep_best, "keep_every": keep_every, "metric": metric}
-    return pruning.run(root, rules | {"mode": mode.value if mode else None}, dry_run, as_json)
-
-
-@app.command()
-def export(
-    path: Path,
-    out: Annotated[str, Argument(metavar="OUT", help="NAME.safetensors, NAME.pt, or a folder.")],
-    step: Step = None,
-    items: Annotated[
-        list[str] | None,
-        Option("--item", metavar="NAME", help="The item, if not the model. For dcp, it may be repeated."),
-    ] = None,
-    format: Annotated[
-        Format | None, Option(help="By default it follows from OUT, and a folder is hf (Hugging Face).")
-    ] = None,
-    dtype: Annotated[
-        str | None, Option(metavar="TYPE", help="Cast floating weights to float32, bfloat16 or float16.")
-    ] = None,
-    force: Annotated[bool, Option("--force", help="Replace existing output.")] = False,
-    allow_pickle: AllowPickle = False,
-    as_json: Json = False,
-) -> int:
-    """Write the model as safetensors, .pt, Hugging Face or DCP."""
+            rules = {name: getattr(given, name) for name in _RULES}
+            return pruning.run(given.root, rules, given.dry_run, given.json)
     from distckpt.cli import converting
 
-    kind = format.value if format else None
-    return converting.export(path, out, step, items or [], kind, dtype, force, allow_pickle, as_json)
+    if given.command == "import":
+        return converting.import_(given.source, given.root, given.step, given.allow_pickle, given.json)
+    choices = given.step, given.item, given.format, given.dtype, given.force, given.allow_pickle
+    return converting.export(given.path, given.out, *choices, given.json)
 
 
-@app.command("import")
-def import_(
-    source: Annotated[
-        str,
-        Argument(
-            metavar="SOURCE", help="A torch.save or safetensors file, or a DCP, accelerate or Trainer folder."
-        ),
-    ],
-    root: Root,
-    step: Annotated[
-        int | None,
-        Option(metavar="N", min=0, max=_MOST, help="Its step; by default the one that it records."),
-    ] = None,
-    allow_pickle: AllowPickle = False,
-    as_json: Json = False,
-) -> int:
-    """Bring another tool's checkpoint into a root."""
-    from distckpt.cli import converting
+def _flag(command: ArgumentParser, name: str, text: str) -> None:
+    command.add_argument(name, action="store_true", help=text)
 
-    return converting.import_(source, root, step, allow_pickle, as_json)
+
+def _number(command: ArgumentParser, name: str, text: str) -> None:
+    def whole(given: str) -> int:
+        if not (given.isdecimal() and len(given) < 20 and int(given) < 2**63):
+            raise ArgumentTypeError(f"{given!r} is not a whole number from 0 to 2**63 - 1.")
+        return int(given)
+
+    command.add_argument(name, type=whole, metavar="N", help=text)
+
+
+def _step(command: ArgumentParser, text: str = "Which checkpoint of a root; latest by default.") -> None:
+    command.add_argument("--step", metavar=_WHICH, help=text)
+
+
+def _items(command: ArgumentParser, text: str = "Only this item; may be repeated.") -> None:
+    command.add_argument("--item", action="append", default=[], metavar="NAME", help=text)
+
+
+def _allow_pickle(command: ArgumentParser) -> None:
+    _flag(command, "--allow-pickle", "Load pickles, which can run any code. Only for files that you trust.")

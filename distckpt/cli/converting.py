@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import asdict
 
-import typer
-
 from distckpt.catalog.entries import Entry
 from distckpt.catalog.finding import with_checkpoint
 from distckpt.checkpoint import describe_size
 from distckpt.cli import places, terminal
-from distckpt.cli.terminal import Status
+from distckpt.cli.terminal import Status, UsageError
 from distckpt.convert.reporting import counted
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -99,4 +97,4 @@ def _dtype_name(text: str | None) -> str | None:
     for name, short in _DTYPES.items():
         if text.strip().lower().removeprefix("torch.") in (name, short):
             return name
-    raise typer.BadParameter(f"{text!r} is not one of {', '.join(_DTYPES)}.", param_hint="--dtype")
+    raise UsageError(f"argument --dtype: {text!r} is not one of {', '.join(_DTYPES)}.")

@@ -8,13 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import typer
-
 from distckpt.catalog.entries import Entry, is_checkpoint_directory
 from distckpt.catalog.finding import with_checkpoint
 from distckpt.cli import places, terminal
 from distckpt.cli.leaves import Leaf, describe, leaves, ranks_of
-from distckpt.cli.terminal import Status, Styled, json_number
+from distckpt.cli.terminal import Status, Styled, UsageError, json_number
 from distckpt.convert.reporting import Meter, Progress, counted
 from distckpt.format.dtypes import DTYPES
 from distckpt.format.index import Index
@@ -36,7 +34,7 @@ class _Pair(NamedTuple):
 def run(first: str, second: str, steps: Sequence[str], wanted: Sequence[str], as_json: bool) -> int:
     storages = [places.source(first), places.source(second)]
     if len(steps) > 2:
-        raise typer.BadParameter("give it once for both roots, or twice: for A, then B.", param_hint="--step")
+        raise UsageError("argument --step: give it once for both roots, or twice: for A, then B.")
     chosen: list[str | None] = list(steps) if len(steps) == 2 else [steps[0] if steps else None] * 2
     if len(steps) == 1 and sum(alone := [is_checkpoint_directory(each) for each in storages]) == 1:
         chosen[alone.index(True)] = None

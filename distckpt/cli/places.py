@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import typer
-
 from distckpt.catalog.entries import Condition, Entry, examine, is_checkpoint_directory
 from distckpt.catalog.timeline import Timeline
-from distckpt.cli.terminal import Styled, json_number
+from distckpt.cli.terminal import Styled, UsageError, json_number
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, CorruptCheckpointError
 from distckpt.storage import Storage, open_directory
 
@@ -45,7 +43,7 @@ def which(storage: Storage, step: str | None) -> int | str:
         return "latest"
     text = step.strip().lower()
     if text not in ("latest", "best") and not (text.isdecimal() and len(text) < 20):
-        raise typer.BadParameter(f"{step!r} is not a step, 'latest' or 'best'.", param_hint="--step")
+        raise UsageError(f"argument --step: {step!r} is not a step, 'latest' or 'best'.")
     if is_checkpoint_directory(storage):
         raise CheckpointPathError(
             f"{storage.url()} is one checkpoint, and --step chooses among a root's. Leave one of the two out."

@@ -9,8 +9,6 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import typer
-
 from distckpt.catalog import pruning
 from distckpt.catalog.entries import Catalog, Condition, Entry, require_root
 from distckpt.catalog.finding import was_pruned
@@ -19,7 +17,7 @@ from distckpt.checkpoint import describe_size
 from distckpt.cli import places, terminal
 from distckpt.cli.checking import check
 from distckpt.cli.listing import detail, is_being_written
-from distckpt.cli.terminal import Status
+from distckpt.cli.terminal import Status, UsageError
 from distckpt.convert.reporting import Meter, Progress, counted
 from distckpt.errors import StepConflictError
 from distckpt.policy.retention import Retention
@@ -131,14 +129,12 @@ def _retention(timeline: Timeline, overrides: Mapping[str, Any]) -> Retention:
     # With a mistyped metric, no checkpoint would be kept for being best.
     if ("metric" in given or given.get("keep_best")) and metric not in names:
         problem = "the run names no metric" if metric is None else f"no checkpoint has the metric {metric!r}"
-        raise typer.BadParameter(
-            f"{problem}. Those saved are: {', '.join(names[:20]) or 'none'}.", param_hint="--metric"
-        )
+        raise UsageError(f"argument --metric: {problem}. Those saved are: {', '.join(names[:20]) or 'none'}.")
     # The run's mode is that of its own metric. For another, it could keep the worst and remove the best.
     if metric != newest.retention.metric and "mode" not in given:
-        raise typer.BadParameter(
-            f"the run does not rank by {metric!r}, so say which is best: --mode min or --mode max.",
-            param_hint="--metric",
+        raise UsageError(
+            f"argument --metric: the run does not rank by {metric!r}, so say which is best: "
+            "--mode min or --mode max."
         )
     return replace(newest.retention, **given)
 

@@ -26,6 +26,10 @@ class Status(enum.IntEnum):
     """The storage failed, or the format is newer. It says nothing about a checkpoint's health."""
 
 
+class UsageError(Exception):
+    """A mistake in the arguments."""
+
+
 class Styled(NamedTuple):
     text: str
     style: str = ""

@@ -3,6 +3,7 @@
 import os
 import pty
 import re
+import signal
 import subprocess
 import sys
 import termios
@@ -12,11 +13,9 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
-import typer
 
 from distckpt import CheckpointManager, read
 from distckpt.cli import listing, main
-from distckpt.cli.commands import app
 from tests.cli.support import REPOSITORY, at, begin_save, data_file, flip, python, run_of, save
 from tests.support.ranks import FORK
 
@@ -55,9 +54,10 @@ def unstyled(text):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("list run", "No such command"),
-        ("ls", "Missing argument"),
-        ("ls run --jsno", "No such option"),
+        ("list run", "invalid choice: 'list'"),
+        ("ls", "required: ROOT\n  See `distckpt ls --help`."),
+        ("ls run --jsno", "unrecognized arguments: --jsno"),
+        ("prune run --keep-l 1", "unrecognized arguments"),
         ("ls nowhere", "nowhere does not exist"),
         ("verify nowhere", "nowhere does not exist"),
         ("verify step-00000009", "does not exist"),
@@ -119,13 +119,18 @@ def test_no_arguments_show_the_help(cli):
     assert cli(status=2).out == cli("--help").out
 
 
-def test_the_manual_names_every_command_and_option():
+def test_ctrl_c_gives_status_130_and_no_traceback(cli, monkeypatch):
+    monkeypatch.setattr(listing, "run", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    cli("ls", "run", status=130)
+
+
+def test_the_manual_names_every_command_and_option(cli):
+    def options(text):
+        return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text))
+
     manual = (REPOSITORY / "docs" / "cli.md").read_text()
-    commands = typer.main.get_command(app).commands
-    options = {name for each in commands.values() for option in each.params for name in option.opts}
-    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", manual)) - {"--help"} == {
-        name for name in options if name.startswith("--")
-    }
+    commands = re.findall(r"^    (\w+)", cli("--help").out, re.MULTILINE)
+    assert options(manual) == {name for each in commands for name in options(cli(each, "--help").out)}
     assert [name for name in commands if f"\n## {name}\n" not in manual] == []
 
 
