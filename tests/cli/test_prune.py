@@ -30,7 +30,7 @@ def resumed(root):
     [
         {"keep_last": 2},
         {"keep_every": 3},
-        {"keep_best": 2, "metric": "loss"},
+        {"keep_best": 2, "metric": "loss", "mode": "min"},
         {"keep_last": 1, "keep_best": 1, "metric": "loss", "mode": "max"},
         {},
     ],
