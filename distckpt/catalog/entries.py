@@ -30,7 +30,7 @@ from distckpt.runtime.threads import in_parallel
 from distckpt.storage import MissingFileError, Storage, retry
 from distckpt.storage.base import FileInfo
 
-_NAME = re.compile(r"step-([0-9]{8,19})(?:\.[1-9][0-9]{0,8})?")
+_NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,18})(?:\.[1-9][0-9]{0,8})?")
 _MARKER = re.compile(r"(in-progress-[0-9a-f]{16}\.json|deleting-[0-9a-f]{16})")
 
 DELETING = "deleting-"

@@ -55,11 +55,12 @@ def test_order_does_not_come_from_modification_times(tmp_path):
 
 def test_the_users_own_files_are_never_touched(tmp_path):
     theirs = ["logs/a.txt", "step-1/a.txt", "step-00000001-best/a.txt", "manifest.json", "step-00000002"]
+    theirs.append("step-000000001/a.txt")  # padded as we never pad
     for name in theirs:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("mine")
     assert save_losses(tmp_path, [None] * 3, keep_last=1) == [3]
-    assert [(tmp_path / name).read_text() for name in theirs] == ["mine"] * 5
+    assert [(tmp_path / name).read_text() for name in theirs] == ["mine"] * 6
 
 
 def test_saving_a_step_again_replaces_it_and_inherits_metrics_until_a_load(tmp_path):
