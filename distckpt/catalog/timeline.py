@@ -78,7 +78,7 @@ class Timeline:
             entry, damaged = latest, self.damaged_since(latest)
         elif which == "best":
             entry = self._best(retention, root)
-            damaged = [] if entry else self.damaged
+            damaged = [each for each in self.damaged if entry in (each, None)]
         else:
             entry = next((each for each in self.live if each.step == which), None)
             damaged = [each for each in self.damaged_since(entry) if each.step == which]
@@ -89,6 +89,7 @@ class Timeline:
         return entry
 
     def _best(self, retention: Retention | None, root: str) -> Entry | None:
+        """A damaged one competes too, unless its step has a good copy or was saved again."""
         if not self.live:
             return None
         assert self.live[-1].manifest is not None
@@ -98,7 +99,9 @@ class Timeline:
                 f"{root} has no best checkpoint, as no metric is set. "
                 "Give the manager metric='val_loss' or the like."
             )
-        return next(iter(retention.ranked(self.live)), None)
+        damaged = [each for each in self.damaged if each.manifest and not self.is_superseded(each)]
+        by_step = {each.step: each for each in sorted([*damaged, *self.live], key=attrgetter("sequence"))}
+        return next(iter(retention.ranked(list(by_step.values()))), None)
 
     def _not_found(self, which: int | str, root: str) -> str:
         if not self.live:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import distckpt
-from distckpt import CheckpointManager, CheckpointNotFoundError, StepConflictError
+from distckpt import CheckpointManager, CheckpointNotFoundError, CorruptCheckpointError, StepConflictError
 from tests.core.helpers import names, steps
 
 
@@ -92,6 +92,17 @@ def test_a_rollback_supersedes_for_good_and_deletes_none_of_it(tmp_path):
     assert save_losses(tmp_path, [0.4, 0.7], keep_best=1) == [3, 4]
     assert names(tmp_path) == ["step-00000002", "step-00000003", "step-00000003.1", "step-00000004"]
     assert [each.metrics["loss"] for each in distckpt.list_checkpoints(tmp_path)] == [0.4, 0.7]
+
+
+def test_asking_for_the_best_never_gives_the_second_best_in_silence(tmp_path):
+    save_losses(tmp_path, [0.3, 0.1, 0.2])
+    next(tmp_path.glob("step-00000002/index-*")).unlink()
+    with CheckpointManager(tmp_path, {"x": {}}, metric="loss") as manager:
+        with pytest.raises(CorruptCheckpointError, match="step 2 is damaged"):
+            manager.load("best")
+        assert manager.load(manager.best()).step == 3
+        manager.save(manager.load(1).step + 3, {"loss": 0.4})  # a rollback leaves the damage behind
+        assert manager.load("best").step == 1
 
 
 class RunModel(RuleBasedStateMachine):
