@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from distckpt.catalog.directory import Draft
-from distckpt.catalog.entries import Entry
+from distckpt.catalog.entries import Condition, Entry, examine
 from distckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
 from distckpt.format.blocks import DataFile
 from distckpt.format.manifest import part_name
@@ -40,7 +40,9 @@ def copy_checkpoint(source: StoredCheckpoint, draft: Draft, progress: Callable[[
         return draft.publish(manifest)
     except CheckpointError:
         with suppress(CheckpointError):
-            draft.discard()
+            # Another manager's copy has the same save id, and the mirror may have been pruned down to it.
+            if examine(storage, draft.name).condition is not Condition.COMMITTED:
+                draft.discard()
         raise
 
 

@@ -70,10 +70,12 @@ class Replica:
     def fetch(self, entry: Entry, goal: Goal, progress: Callable[[], None]) -> None:
         assert entry.manifest is not None
         catalog = self._catalog
-        # What our interrupted copies left may be taking up the space, and the name.
-        pruning.remove(catalog, [each for each in catalog.unsettled() if _is_leftover(each, goal)])
-        taken = entry.name in catalog.entries or entry.name in catalog.files
-        name = catalog.free_name(entry.step) if taken else entry.name
+        # Not the name of an unfinished copy: its writer may be alive, and uses the same file names.
+        there = catalog.entries.get(entry.name)
+        empty = there is None or (there.condition is Condition.INCOMPLETE and not there.markers)
+        name = entry.name if empty and entry.name not in catalog.files else catalog.free_name(entry.step)
+        # Such copies may be taking up the space. Their markers bear sequences that the root has committed.
+        pruning.remove(catalog, pruning.abandoned(catalog, goal.local.newest_sequence))
         draft = Draft(catalog.storage, name, entry.save_id, entry.sequence, self._timeout)
         try:
             arrived = copy_checkpoint(
@@ -103,8 +105,3 @@ class Replica:
 
     def _timeline(self, goal: Goal) -> Timeline:
         return Timeline(self.entries, goal.local.lineage)
-
-
-def _is_leftover(entry: Entry, goal: Goal) -> bool:
-    """A copy's marker bears the sequence of a checkpoint that is committed already."""
-    return entry.condition is Condition.INCOMPLETE and entry.abandoned(goal.local.newest_sequence)

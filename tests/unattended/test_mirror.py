@@ -291,6 +291,31 @@ def test_another_job_on_the_same_mirror_is_detected_and_left_alone(root, mirror,
     assert (steps_in(root), steps_in(mirror)) == ([1], [7])
 
 
+@pytest.mark.parametrize("held_at", ["step-00000002", "weights"])
+def test_two_managers_that_copy_the_same_checkpoint_do_not_remove_each_others(
+    root, mirror, monkeypatch, held_at
+):
+    reached, go = threading.Event(), threading.Event()
+
+    def hold_the_first(real, path, *args, **kwargs):
+        if Path(path).name == held_at and not reached.is_set():
+            reached.set()
+            assert go.wait(30)
+        return real(path, *args, **kwargs)
+
+    mirrored(root, mirror, 1)
+    intercept(monkeypatch, "mkdir", mirror, hold_the_first)
+    with Run(root, mirror=mirror, keep_last=1) as run:
+        run.save(run.resume() + 1)
+        assert reached.wait(30)
+        mirrored(root, mirror, keep_last=1)
+        (copy,) = distckpt.list_checkpoints(mirror)
+        shutil.rmtree(root)  # so that only that copy can keep the run alive
+        go.set()
+    assert distckpt.list_checkpoints(mirror) == [copy]
+    assert resumed(root, mirror) == (2, 2)
+
+
 def test_opening_and_resuming_delete_nothing_in_the_mirror(root, mirror):
     mirrored(root, mirror, 1, 2, 3)
     mirrored(root, mirror, keep_last=1)

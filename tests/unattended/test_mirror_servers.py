@@ -59,7 +59,7 @@ def test_a_run_outlives_a_kill_mid_upload_and_a_wiped_or_damaged_root(root, requ
         check(root.with_name("new machine"), 1, place.url)
         check(root, 2, root)
         if rank == 0:
-            assert open_directory(place.url, place.options).listing().directories == ["step-00000002"]
+            assert open_directory(place.url, place.options).listing().directories == ["step-00000002.1"]
             file = max(root.glob("*/optimizer/*"))
             file.write_bytes(file.read_bytes()[::-1])
         check(root, 2, place.url)
