@@ -243,10 +243,13 @@ class Catalog:
         for entry in in_parallel(lambda name, _: examine(self.storage, name), list(names), threads):
             self.put(entry)
 
-    def put(self, entry: Entry) -> None:
+    def judged(self, entry: Entry) -> Entry:
+        """The entry, as damaged if it has failed a checksum."""
         problem = self.failed_checksums.get(f"{entry.name}/{entry.save_id}")
-        if problem and entry.condition is Condition.COMMITTED:
-            entry = entry.damaged(problem)
+        return entry.damaged(problem) if problem and entry.condition is Condition.COMMITTED else entry
+
+    def put(self, entry: Entry) -> None:
+        entry = self.judged(entry)
         old = self.entries.get(entry.name)
         if old is None or (old.condition, old.save_id) != (entry.condition, entry.save_id):
             self.version += 1

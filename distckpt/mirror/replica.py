@@ -27,14 +27,11 @@ class Goal:
     known: frozenset[str]
     floor: int
     """A commit in the mirror that is neither known nor at most this old is another job's."""
-    damage: dict[tuple[str, str], str]
-    """What a load found wrong with the mirror's copies, by name and save id."""
 
 
 class Replica:
-    def __init__(self, root: Storage, storage: Storage, retention: Retention, timeout: float) -> None:
-        self._root, self._retention, self._timeout = root, retention, timeout
-        self._catalog = Catalog(storage)
+    def __init__(self, root: Storage, catalog: Catalog, retention: Retention, timeout: float) -> None:
+        self._root, self._catalog, self._retention, self._timeout = root, catalog, retention, timeout
         self._arrived: dict[int, Entry] = {}
         """Our copies, by step."""
         self.unfit: dict[str, str] = {}
@@ -42,16 +39,13 @@ class Replica:
 
     @property
     def entries(self) -> list[Entry]:
-        return list(self._catalog.entries.values())
+        return [self._catalog.judged(each) for each in self._catalog.entries.values()]
 
     def look(self, goal: Goal) -> None:
         """See what the mirror holds now, and raise if another job is writing to it."""
         catalog = self._catalog
         catalog.survey()
         catalog.recheck(each.name for each in self._timeline(goal).live[-1:])
-        for (name, save_id), problem in goal.damage.items():
-            if name in catalog.entries and catalog.entries[name].save_id == save_id:
-                catalog.mark_damaged(catalog.entries[name], problem)
         timeline = self._timeline(goal)
         timeline.require_readable()
         for entry in timeline.loadable:

@@ -37,11 +37,12 @@ class Mirror:
         """The thread has storages of its own, so that its progress is not taken for a save's."""
         self.catalog = Catalog(storage)
         """For the manager's thread."""
-        self.entries: list[Entry] = []
-        """What the mirror held when last seen. Replaced, never changed, so any thread may read it."""
-        self._replica = Replica(own_root, own_storage, retention, timeout)
+        self._seen: list[Entry] = []
+        """Replaced, never changed, so both threads may use it."""
+        # Damage that a load finds counts in the thread at once, even in the middle of a copy.
+        own_catalog = Catalog(own_storage, self.catalog.failed_checksums)
+        self._replica = Replica(own_root, own_catalog, retention, timeout)
         self._timeout = timeout
-        self._damage: dict[tuple[str, str], str] = {}
         self._last_progress = time.monotonic()
         own_storage.on_progress = self._progress
 
@@ -56,6 +57,11 @@ class Mirror:
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="distckpt-mirror", daemon=True)
         before_threads_stop(self._at_exit)  # runs after the hook of a background save, which comes later
+
+    @property
+    def entries(self) -> list[Entry]:
+        """What the mirror held when last seen."""
+        return [self.catalog.judged(each) for each in self._seen]
 
     def start(self) -> None:
         self._thread.start()
@@ -73,22 +79,21 @@ class Mirror:
         except StorageError:
             self.catalog = Catalog(catalog.storage, catalog.failed_checksums)  # the look may yet go on
             raise
-        self.entries = list(catalog.entries.values())
+        self._seen = list(catalog.entries.values())
 
     def recheck(self, entry: Entry, damage: str | None) -> Entry:
         """Look at a copy afresh. One that a load has found damaged is copied again if the root has it."""
         if damage is not None:
             self.catalog.mark_damaged(entry, damage)
-            self._damage[entry.name, entry.save_id] = damage
         self.catalog.recheck([entry.name])
         fresh = self.catalog.entries[entry.name]
-        self.entries = [fresh, *(each for each in self.entries if each.name != entry.name)]
+        self._seen = [fresh, *(each for each in self._seen if each.name != entry.name)]
         return fresh
 
     def follow(self, local: Timeline, known: set[str], floor: int) -> None:
         """Bring the mirror up to date with `local`, in the background."""
         with self._changed:
-            self._goal = Goal(local, frozenset(known), floor, dict(self._damage))
+            self._goal = Goal(local, frozenset(known), floor)
             self._deleted &= {each.save_id for each in local.entries}
             self._changed.notify_all()
 
@@ -181,7 +186,7 @@ class Mirror:
         """Make one copy and prune. False if there is nothing left to do for `goal`."""
         replica = self._replica
         replica.look(goal)
-        self._show(goal)
+        self._seen = replica.entries
         with self._changed:
             goal = self._goal or goal
             wanted = replica.wanted(goal, self._deleted | copied)
@@ -190,14 +195,10 @@ class Mirror:
             replica.fetch(wanted, goal, self._progress)
             self._copying = None
             copied.add(wanted.save_id)
-            self._show(goal)
+            self._seen = replica.entries
         replica.prune(goal)
-        self._show(goal)
+        self._seen = replica.entries
         return wanted is not None
-
-    def _show(self, goal: Goal) -> None:
-        if len(goal.damage) == len(self._damage):  # else a load that is under way knows better
-            self.entries = self._replica.entries
 
     def _progress(self) -> None:
         if self._stopped:

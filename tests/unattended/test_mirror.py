@@ -284,6 +284,20 @@ def test_a_copy_that_failed_its_load_stays_out_of_the_history(root, mirror):
         assert (run.wait(), run.latest().step) == (None, 2)
 
 
+def test_a_copy_that_fails_its_load_during_an_upload_displaces_nothing(root, mirror, monkeypatch):
+    mirrored(root, mirror, 1, 2)
+    shutil.rmtree(root)
+    gate = Gate(monkeypatch, mirror)
+    with Run(root, mirror=mirror, keep_last=2) as run:
+        run.save(run.resume() + 1)
+        assert gate.reached.wait(30)
+        flip_a_byte(mirror / "step-00000002")
+        with pytest.raises(CorruptCheckpointError):
+            run.load(2)
+        gate.opened.set()
+    assert steps_in(mirror) == [1, 2, 3]
+
+
 def test_another_job_on_the_same_mirror_is_detected_and_left_alone(root, mirror, tmp_path):
     with pytest.raises(StepConflictError, match="another job"), Run(root, mirror=mirror, keep_last=1) as run:
         mirrored(tmp_path / "other", mirror, 7)
