@@ -67,26 +67,23 @@ class Mirror:
         self._thread.start()
 
     def survey(self, check: Callable[[], None] = lambda: None) -> None:
-        """See what the mirror holds. One that hangs is an outage like any other, not the end of the job."""
+        """See what the mirror holds."""
         catalog = self.catalog
 
         def look() -> None:
             check()
             catalog.survey()
 
-        try:
-            _with_deadline(look, catalog.storage, self._timeout)
-        except StorageError:
-            self.catalog = Catalog(catalog.storage, catalog.failed_checksums)  # the look may yet go on
-            raise
+        self._in_time(look)
         self._seen = list(catalog.entries.values())
 
     def recheck(self, entry: Entry, damage: str | None) -> Entry:
         """Look at a copy afresh. One that a load has found damaged is copied again if the root has it."""
+        catalog = self.catalog
         if damage is not None:
-            self.catalog.mark_damaged(entry, damage)
-        self.catalog.recheck([entry.name])
-        fresh = self.catalog.entries[entry.name]
+            catalog.mark_damaged(entry, damage)
+        self._in_time(lambda: catalog.recheck([entry.name]))
+        fresh = catalog.entries[entry.name]
         self._seen = [fresh, *(each for each in self._seen if each.name != entry.name)]
         return fresh
 
@@ -138,6 +135,15 @@ class Mirror:
                 self._changed.notify_all()
         if self._thread.is_alive():
             self._thread.join(1)  # the next manager may be about to make the same copy
+
+    def _in_time(self, look: Callable[[], None]) -> None:
+        """A mirror that hangs is an outage like any other, not the end of the job."""
+        catalog = self.catalog
+        try:
+            _with_deadline(look, catalog.storage, self._timeout)
+        except StorageError:
+            self.catalog = Catalog(catalog.storage, catalog.failed_checksums)  # the look may yet go on
+            raise
 
     def _at_exit(self) -> None:
         self.close(finish=True)

@@ -227,6 +227,18 @@ def test_a_mirror_that_hangs_from_the_start_does_not_keep_the_job_from_training(
     assert steps_in(root) == [1]
 
 
+def test_resume_gives_up_on_a_mirror_that_has_begun_to_hang_since_the_start(root, mirror, monkeypatch):
+    def job():
+        with Run(root, mirror=mirror, timeout=0.3) as run:
+            intercept(monkeypatch, "scandir", mirror, lambda *_: threading.Event().wait())
+            with pytest.raises(StorageError, match="did not answer"):
+                run.resume()
+
+    mirrored(root, mirror, 1)
+    shutil.rmtree(root)
+    run_alone(job, deadline=20)
+
+
 def test_a_copy_that_arrives_changed_is_never_committed(root, mirror, monkeypatch):
     def spoil(real, descriptor):
         real(descriptor)
