@@ -100,16 +100,16 @@ class History:
         if entry is not None:
             self._has_loaded, self._loaded, self._saved = True, entry, set()
             self.previous = entry if entry.storage is self.catalog.storage else None
-            self.update_mirror()
+            self._update_mirror()
 
-    def update_mirror(self) -> None:
+    def _update_mirror(self) -> None:
         if self.mirror:
             self.mirror.follow(self.local(), self._known, self._floor)
 
     def finish_mirroring(self, progress: Callable[[], None]) -> None:
         """Wait for the mirror, then prune what had to stay while it was being copied."""
         if self.mirror and (self._has_loaded or self._saved):
-            self.update_mirror()
+            self._update_mirror()
             self.mirror.flush(progress)
             if self._pruning_unfinished:
                 self.prune(None)
@@ -182,6 +182,7 @@ class History:
         self.catalog.put(entry)
         self._saved.add(draft.save_id)
         self._loaded, self.previous = None, entry
+        self._update_mirror()
         return entry
 
     def abort(self, draft: Draft) -> None:
@@ -199,7 +200,6 @@ class History:
             doomed += pruning.outdated_damage(self.local(), saved) if saved else []
             if doomed:
                 self._refresh_alone()
-            self.update_mirror()
             removed = pruning.remove(catalog, doomed, *([self.mirror.claim] if self.mirror else []))
             self._pruning_unfinished = len(removed) < len(doomed)
             pruning.clear_markers(catalog, self.local().live)
@@ -207,7 +207,6 @@ class History:
                 catalog.storage.remove([name for name in self._old_probes if name in catalog.files])
         except StorageError as error:
             logger.warning("pruning failed; the next save tries again: %s", error)
-            self.update_mirror()
             return []
         return [each for each in removed if each.condition is Condition.COMMITTED]
 

@@ -124,6 +124,10 @@ class Mirror:
         """End the thread. With `finish`, what is under way and has not been waited for arrives first."""
         try:
             if finish and not self._stopped and self._reported is not self._goal:
+                with self._changed:
+                    if self._error:  # the outage may be over, and there is no later try
+                        self._tried = None
+                        self._changed.notify_all()
                 if self._tried is not self._goal:
                     logger.info("waiting for the mirror %s", self.catalog.storage.url())
                 self.flush(lambda: None)

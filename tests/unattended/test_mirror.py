@@ -3,15 +3,23 @@
 import errno
 import os
 import shutil
+import signal
 import threading
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import distckpt
-from distckpt import CheckpointPathError, CorruptCheckpointError, StepConflictError, StorageError
+from distckpt import (
+    CheckpointPathError,
+    CorruptCheckpointError,
+    RankTimeoutError,
+    StepConflictError,
+    StorageError,
+)
 from distckpt.mirror import worker as mirror_module
-from tests.support.ranks import run_alone, run_ranks
+from tests.support.ranks import run_alone, run_ranks, try_ranks
 from tests.support.stores import intercept, path_of, refusal
 from tests.unattended.support import Gate, Outage, Run, eventually, flip_a_byte, names_in, steps_in
 
@@ -363,6 +371,37 @@ def test_the_last_checkpoint_arrives_before_the_process_ends(root, mirror, monke
 
     run_alone(job)
     assert steps_in(mirror) == [1]
+
+
+def test_a_job_that_fails_after_an_outage_has_passed_still_mirrors_its_last_checkpoint(
+    root, mirror, monkeypatch, caplog
+):
+    outage = Outage(monkeypatch, mirror)
+    with pytest.raises(KeyError), Run(root, mirror=mirror) as run:
+        outage.on = True
+        run.save(1)
+        eventually(lambda: "will be caught up with later" in caplog.text)
+        outage.on = False
+        raise KeyError
+    assert steps_in(mirror) == [1]
+
+
+def test_a_checkpoint_is_mirrored_even_if_a_rank_dies_as_it_commits(root, mirror, monkeypatch):
+    def job(rank):
+        processes = [None, None]
+        dist.all_gather_object(processes, os.getpid())
+
+        def kill_rank_1(real, source, target):
+            if Path(target).name == "manifest.json":
+                os.kill(processes[1], signal.SIGKILL)
+            real(source, target)
+
+        intercept(monkeypatch, "replace", root, kill_rank_1)
+        with Run(root, mirror=mirror, timeout=1.5) as run:
+            run.save(1)
+
+    assert isinstance(try_ranks(2, job)[0].error, RankTimeoutError)
+    assert steps_in(root) == steps_in(mirror) == [1]
 
 
 def test_ctrl_c_does_not_wait_for_the_mirror_and_the_next_manager_catches_up(root, mirror, monkeypatch):
