@@ -16,6 +16,7 @@ from distckpt.errors import CorruptCheckpointError, StepConflictError, StorageEr
 from distckpt.format.manifest import LARGEST_MANIFEST, MANIFEST, Manifest, read_manifest, seal
 from distckpt.format.stored import join
 from distckpt.storage import MissingFileError, Storage, StorageFullError
+from distckpt.storage.base import FileInfo
 
 VISIBLE_WITHIN_SECONDS = 90
 """NFS clients trust what they know of a directory for up to a minute."""
@@ -65,15 +66,19 @@ class Draft:
             with suppress(StorageError):
                 self.storage.publish(join(self.name, self._marker), lambda: [data], len(data))
 
+    def require_alone(self) -> dict[str, FileInfo]:
+        """The directory's files. Raises if another writer has marked, committed or swept it."""
+        files = self.storage.walk(self.name)
+        if MANIFEST in files or markers_in(files) != [self._marker]:
+            raise self._conflict()
+        return files
+
     def check(self, manifest: Manifest) -> None:
         """Wait until every file shows at its full size: another node's may take a while."""
         self._next_touch = float("inf")
         start = time.monotonic()
         while True:
-            files = self.storage.walk(self.name)
-            if MANIFEST in files or markers_in(files) != [self._marker]:
-                raise self._conflict()
-            if (problem := first_mismatch(self.storage, self.name, manifest, files)) is None:
+            if (problem := first_mismatch(self.storage, self.name, manifest, self.require_alone())) is None:
                 return
             waited = time.monotonic() - start
             if waited > min(self._timeout, VISIBLE_WITHIN_SECONDS):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from distckpt.catalog.directory import Draft
-from distckpt.catalog.entries import Condition, Entry, examine
+from distckpt.catalog.entries import Entry
 from distckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
 from distckpt.format.blocks import DataFile
 from distckpt.format.manifest import part_name
@@ -30,6 +30,7 @@ def copy_checkpoint(source: StoredCheckpoint, draft: Draft, progress: Callable[[
     folders = {file.path.rpartition("/")[0] for file in manifest.files} - {""}
     try:
         draft.create(folders)
+        draft.require_alone()  # another manager's copy would have the same file names
         in_parallel(lambda file, _: _copy_data(source, draft, file, beat), files, storage.parallel_files)
         in_parallel(lambda path, _: _copy_document(source, draft, path), documents, storage.parallel_files)
         for folder in folders:
@@ -40,9 +41,7 @@ def copy_checkpoint(source: StoredCheckpoint, draft: Draft, progress: Callable[[
         return draft.publish(manifest)
     except CheckpointError:
         with suppress(CheckpointError):
-            # Another manager's copy has the same save id, and the mirror may have been pruned down to it.
-            if examine(storage, draft.name).condition is not Condition.COMMITTED:
-                draft.discard()
+            draft.discard()
         raise
 
 

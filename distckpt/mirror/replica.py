@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import secrets
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -70,7 +71,8 @@ class Replica:
         name = entry.name if empty and entry.name not in catalog.files else catalog.free_name(entry.step)
         # Such copies may be taking up the space. Their markers bear sequences that the root has committed.
         pruning.remove(catalog, pruning.abandoned(catalog, goal.local.newest_sequence))
-        draft = Draft(catalog.storage, name, entry.save_id, entry.sequence, self._timeout)
+        # Under the checkpoint's own id, a draft would take another manager's copy for its own.
+        draft = Draft(catalog.storage, name, secrets.token_hex(8), entry.sequence, self._timeout)
         try:
             arrived = copy_checkpoint(
                 StoredCheckpoint(self._root, entry.name, entry.manifest), draft, progress
