@@ -16,6 +16,7 @@ from distckpt.state.accelerate_position import Position
 from distckpt.state.adapter import Adapter, Context, Restore
 from distckpt.state.intake import Intake
 from distckpt.state.loader import LoaderAdapter
+from distckpt.state.models import Models
 from distckpt.state.stateful import StatefulAdapter
 
 _OTHER_ENGINES = ("DEEPSPEED", "MEGATRON_LM")
@@ -32,11 +33,11 @@ def unwrap(obj: Any) -> Any:
     return obj
 
 
-def claim(name: str, obj: Any, context: Context) -> Adapter | None:
+def claim(name: str, obj: Any, context: Context, models: Models) -> Adapter | None:
     """The adapter of an Accelerator or a prepared loader. From now on, the loader counts its batches."""
     if isinstance(obj, Accelerator):
         _refuse_other_engines(obj.state)
-        return AcceleratorAdapter(name, obj, context)
+        return AcceleratorAdapter(name, obj, context, models)
     if isinstance(obj, DataLoaderAdapter) or _is_xla_loader(obj):
         return _PreparedLoader(name, Position(obj), context)
     return None

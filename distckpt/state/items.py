@@ -44,7 +44,7 @@ def adapt(state: Mapping[str, Any], context: Context, *, rng: bool = True) -> di
     adapters: dict[str, Adapter] = {}
     for name, obj in objects.items():
         adapter = inner = (
-            (accelerate and accelerate.claim(name, obj, context))
+            (accelerate and accelerate.claim(name, obj, context, models))
             or (xla and xla.claim(name, obj, context, modules))
             or loader_adapter(name, obj, context)
             or _adapter(name, obj, context, models)

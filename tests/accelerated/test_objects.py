@@ -72,6 +72,36 @@ def test_another_batch_size_and_another_registered_object_are_mismatches(tmp_pat
     assert (untouched, loaded) == (0, 7)
 
 
+class Average:
+    """It starts out as the model's own weights, and parts from them at its first update."""
+
+    def __init__(self, model):
+        self.weights = [each.detach() for each in model.parameters()]
+
+    def state_dict(self):
+        return {"weights": self.weights}
+
+    def load_state_dict(self, state):
+        self.weights = state["weights"]
+
+
+def keep_an_average(root, resume):
+    state, _ = jobs.build(jobs.accelerator_on_cpu(), int(resume))
+    state["accelerator"].register_for_checkpointing(average := Average(state["model"]))
+    with distckpt.CheckpointManager(root, state) as manager:
+        if resume:
+            manager.resume()
+        else:
+            average.weights = [each / 2 for each in average.weights]
+            manager.save(1)
+    return [each.tolist() for each in (*state["model"].parameters(), *average.weights)]
+
+
+def test_a_registered_average_is_not_read_into_the_weights_that_it_started_as(tmp_path):
+    saved = run_alone(keep_an_average, tmp_path, False)
+    assert run_alone(keep_an_average, tmp_path, True) == saved
+
+
 def count_reads(root):
     state, _ = jobs.build(jobs.accelerator_on_cpu(), 1)
     distckpt.load(root, state, only=["loader"])
