@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
@@ -28,9 +28,11 @@ def find_group(process_group: dist.ProcessGroup | None, distributed: bool, timeo
     """The group that the calling thread belongs to."""
     if not distributed:
         return Group()
-    if process_group is None and "torch_xla" in sys.modules:
+    if "torch_xla" in sys.modules:
         from distckpt.runtime import xla
 
+        if process_group is not None and xla.in_use():
+            return replace(_torch_group(process_group), flush=xla.flush)
         if (group := xla.find_group(timeout)) is not None:
             return group
     if dist.is_available() and dist.is_initialized():

@@ -100,6 +100,21 @@ def test_the_seed_survives_in_the_middle_of_a_step(xla, interruption):
     assert xla.alone(draw_across_steps, interruption) == xla.alone(draw_across_steps, None)
 
 
+def flush_in_a_subgroup(rank):
+    import torch_xla.core.xla_model as xm
+
+    groups = [torch.distributed.new_group([member]) for member in range(2)]
+    ended = []
+    torch.ones(2, device="xla")
+    xm.add_step_closure(ended.append, [rank])
+    find_group(groups[rank], True, 5).flush()
+    return ended
+
+
+def test_pending_work_is_flushed_in_a_given_process_group_too(xla):
+    assert xla.processes(2, flush_in_a_subgroup) == [[0], [1]]
+
+
 def publish_over_the_mesh():
     from distckpt.runtime import xla
 
