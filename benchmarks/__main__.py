@@ -1,6 +1,7 @@
 """Times distckpt, its peers and the hardware's limits, interleaved, and prints medians and ratios."""
 
 import argparse
+import logging
 import os
 import platform
 import tempfile
@@ -34,11 +35,12 @@ def main():
     parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(SECTIONS)}")
     parser.add_argument("--disk", type=Path, default="runs", help="a directory on the disk to measure")
     parser.add_argument("--tmpfs", type=Path, default="/dev/shm")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
     warnings.simplefilter("ignore")
+    logging.getLogger("accelerate.utils.other").setLevel(logging.ERROR)  # warns of each tied weight
     arguments.disk.mkdir(parents=True, exist_ok=True)
     print(
         f"torch {torch.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores", flush=True
