@@ -72,10 +72,17 @@ class Timeline:
 
         Without `retention`, "best" goes by the policy in the newest manifest.
         """
+        *_, entry = self.meant_by(which, retention, root)
+        if entry.condition is Condition.DAMAGED:
+            raise no_fallback(entry)
+        return entry
+
+    def meant_by(self, which: int | str, retention: Retention | None, root: str) -> list[Entry]:
+        """What `select` gives, or else the damaged directories that stand in its way."""
         self.require_readable()
-        latest = self.live[-1] if self.live else None
         if which == "latest":
-            entry, damaged = latest, self.damaged_since(latest)
+            entry = self.live[-1] if self.live else None
+            damaged = self.damaged_since(entry)
         elif which == "best":
             entry = self._best(retention, root)
             damaged = [each for each in self.damaged if entry in (each, None)]
@@ -83,10 +90,10 @@ class Timeline:
             entry = next((each for each in self.live if each.step == which), None)
             damaged = [each for each in self.damaged_since(entry) if each.step == which]
         if damaged:
-            raise no_fallback(damaged[-1])
+            return damaged
         if entry is None:
             raise CheckpointNotFoundError(self._not_found(which, root))
-        return entry
+        return [entry]
 
     def _best(self, retention: Retention | None, root: str) -> Entry | None:
         """A damaged one competes too, unless its step has a good copy or was saved again."""

@@ -14,7 +14,7 @@ from distckpt.cli.checking import Problem, check
 from distckpt.cli.listing import detail
 from distckpt.cli.terminal import Status
 from distckpt.convert.reporting import Meter, Progress
-from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, CorruptCheckpointError
+from distckpt.errors import CheckpointNotFoundError, CheckpointPathError
 from distckpt.storage import Storage, open_directory
 
 if TYPE_CHECKING:
@@ -67,12 +67,7 @@ def _entries(storage: Storage, step: str | None) -> list[Entry]:
     timeline = survey(storage)
     if step is None or not timeline.entries:
         return places.in_order(timeline.entries)
-    try:
-        return [timeline.select(which, None, storage.url())]
-    except CorruptCheckpointError:  # then the damage is what was asked about
-        if isinstance(which, int):
-            return [entry for entry in timeline.damaged if entry.step == which]
-        return places.in_order(timeline.damaged_since(timeline.live[-1] if timeline.live else None))
+    return places.in_order(timeline.meant_by(which, None, storage.url()))
 
 
 def _verdict(entry: Entry, meter: Meter) -> Verdict | None:

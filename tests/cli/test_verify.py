@@ -66,6 +66,14 @@ def test_verify_goes_on_past_missing_and_truncated_files(cli, sharded):
     assert statuses(cli("verify", sharded, "--step", "1", "--json")) == {1: "ok"}
 
 
+@pytest.mark.parametrize("lost", [[2], [2, 4]])
+def test_verify_reports_a_damaged_best_checkpoint(cli, tmp_path, lost):
+    run_of(tmp_path, {1: 0.5, 2: 0.1, 3: 0.2, 4: 0.9}, metric="loss")
+    for step in lost:
+        data_file(at(tmp_path, step)).unlink()
+    assert statuses(cli("verify", tmp_path, "--step", "best", "--json", status=1)) == {2: "damaged"}
+
+
 def test_an_unfinished_save_fails_only_when_there_is_nothing_else(cli, tmp_path):
     begin_save(tmp_path, 2)
     cli("verify", tmp_path, status=1)
