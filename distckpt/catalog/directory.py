@@ -33,6 +33,8 @@ class Draft:
         self._marker = f"in-progress-{save_id}.json"
         self._next_touch = float("inf")
         self._published = False
+        self._manifest_id = save_id
+        """A copy's marker has an id of its own, and its manifest that of the original."""
 
     def create(self, folders: Iterable[str]) -> None:
         data = self._marker_bytes()
@@ -94,6 +96,7 @@ class Draft:
             read_manifest(data, "the manifest")
         except CorruptCheckpointError as error:
             raise UnsupportedValueError(f"this checkpoint could never be loaded: {error}") from None
+        self._manifest_id = manifest.save_id
         self.storage.publish(join(self.name, MANIFEST), lambda: [data], len(data))
         # `sweep` leaves its marker before it looks for a manifest, so one of us sees the other.
         if self._is_swept():
@@ -128,7 +131,7 @@ class Draft:
         manifest = b""
         with suppress(MissingFileError):
             manifest = storage.read(join(name, MANIFEST), LARGEST_MANIFEST) if MANIFEST in files else b""
-        ours = self.save_id.encode() in manifest
+        ours = self._manifest_id.encode() in manifest
         writers = {marker for marker in markers_in(files) if not marker.startswith(DELETING)}
         if (ours or b'"save_id"' not in manifest) and writers <= {self._marker}:
             _delete_files(storage, name, files)

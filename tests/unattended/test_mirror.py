@@ -350,6 +350,18 @@ def test_two_managers_that_copy_the_same_checkpoint_do_not_remove_each_others(
     assert resumed(root, mirror) == (2, 2)
 
 
+def test_a_copy_that_loses_to_a_sweep_takes_its_manifest_back(root, mirror, monkeypatch):
+    def sweep_first(real, source, target):
+        if Path(target).name == "manifest.json":
+            Path(target).with_name(f"deleting-{'0' * 16}").touch()
+        return real(source, target)
+
+    intercept(monkeypatch, "replace", mirror, sweep_first)
+    with pytest.raises(StepConflictError):
+        mirrored(root, mirror, 1)
+    assert list(mirror.rglob("manifest.json")) == []
+
+
 def test_opening_and_resuming_delete_nothing_in_the_mirror(root, mirror):
     mirrored(root, mirror, 1, 2, 3)
     mirrored(root, mirror, keep_last=1)
