@@ -117,7 +117,11 @@ def check(found: Found, allow_pickle: bool, to_read: list[str] | None = None) ->
     if not isinstance(kind, Kind):
         return Findings()
     folder = foreign_seal.examine(source, 0)
-    if is_sealed := SEAL in source.sizes and folder.state is not State.DELETED:
+    if folder.state is State.DELETED:
+        return source.problem(
+            "", "Its removal had begun, so nothing vouches for what is left. Use another checkpoint."
+        )
+    if is_sealed := SEAL in source.sizes:
         findings = foreign_seal.verify(folder)
         if findings.problems:
             return findings

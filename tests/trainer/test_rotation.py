@@ -157,7 +157,9 @@ def test_verify_calls_no_folder_ok_that_it_has_not_checked(sealed, capsys):
         return status, [each["status"] for each in json.loads(capsys.readouterr().out)["checkpoints"]]
 
     (sealed / "checkpoint-2" / f"deleting-{'0' * 16}").touch()
-    assert "Every file matches the seal." not in diagnose(sealed / "checkpoint-2").notes
+    assert "removal had begun" in str(*diagnose(sealed / "checkpoint-2").problems)
+    with pytest.raises(CorruptCheckpointError, match="removal had begun"):
+        import_checkpoint(sealed / "checkpoint-2", sealed / "imported")
     (sealed / "checkpoint-6" / "distckpt-superseded").touch()
     flip(sealed / "checkpoint-6" / "model.safetensors")
     (sealed / "checkpoint-8" / SEAL).unlink()
