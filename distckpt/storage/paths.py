@@ -20,6 +20,7 @@ _MANGLED = re.compile(
     r"(?:.*/)?(s3a?|gs|gcs|abfss?|adl|az|(?:web)?hdfs|hf|oci|oss|smb|ssh|s?ftp|https?|memory|file):/(.*)",
     re.IGNORECASE | re.DOTALL,
 )
+_NOT_TEXT = re.compile(r"[\ud800-\udfff]")
 _WEIGHTS = re.compile(
     r"(.+?)\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|npz|npy|h5|onnx|gguf|msgpack|(?:pth|pt)\.tar)",
     re.IGNORECASE | re.DOTALL,
@@ -34,6 +35,10 @@ def open_directory(location: str | os.PathLike[str], options: Mapping[str, Any] 
 def require_directory(storage: Storage, *, for_writing: bool) -> None:
     """Refuse a place that is not, and could not become, a directory of checkpoints."""
     url = storage.url()
+    if _NOT_TEXT.search(url):
+        raise CheckpointPathError(
+            f"the path {url!r} is not valid UTF-8. Rename it, or reach it through a link whose path is."
+        )
     if for_writing:
         _require_drive_mounted(storage)
     if (file := storage.blocking_file()) is not None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from distckpt import CheckpointManager
 from distckpt.errors import CheckpointPathError
 from distckpt.storage import open_directory, open_file, require_directory
 from distckpt.storage.credentials import without_credentials
@@ -27,6 +28,15 @@ def test_every_spelling_of_a_directory_is_one_absolute_path(tmp_path):
     os.chdir("/")
     assert {storage.url() for storage in storages} == {f"{tmp_path}/runs/a"}
     assert os.listdir(tmp_path) == []
+
+
+def test_a_root_whose_path_is_not_text_is_refused_and_a_link_to_it_is_not(tmp_path):
+    (tmp_path / "caf\udce9").mkdir()
+    (tmp_path / "cafe").symlink_to("caf\udce9")
+    with pytest.raises(CheckpointPathError, match="not valid UTF-8"):
+        CheckpointManager("caf\udce9/run", {})
+    with CheckpointManager("cafe/run", {}) as manager:
+        assert manager.save(1).step == manager.resume() == 1
 
 
 def test_dot_dot_after_a_link_means_what_it_does_to_the_shell(tmp_path):
