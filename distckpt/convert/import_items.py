@@ -48,6 +48,8 @@ class Candidate(NamedTuple):
     item: str
     source: str
     value: Any
+    container: str = ""
+    """What holds its values, if `source` is a list of them."""
 
 
 def is_module(value: Any) -> bool:
@@ -89,7 +91,7 @@ def split(saved: Any, file: str) -> list[Candidate]:
         if len(matching) == 1 and all(each.item != role for each in found):
             found[matching[0]] = found[matching[0]]._replace(item=role)
     if loose:
-        found.append(Candidate(EXTRA, f"{file}: {some(loose, 8)}", loose))
+        found.append(Candidate(EXTRA, f"{file}: {some(loose, 8)}", loose, file))
     return found
 
 
@@ -144,10 +146,12 @@ class Items:
 
     def add_all(self, candidates: list[Candidate]) -> None:
         # Models first, since optimizers are matched to their keys.
-        for item, source, value in sorted(candidates, key=lambda each: not is_module(each.value)):
+        for item, source, value, container in sorted(candidates, key=lambda each: not is_module(each.value)):
             name = self._free_name(item)
             if item == EXTRA and isinstance(value, Mapping) and not is_module(value):
-                value = {key: each for key, each in value.items() if self._can_store(source, key, each)}
+                value = {
+                    k: each for k, each in value.items() if self._can_store(container or source, k, each)
+                }
             try:
                 snapshot, detail = self._snapshot(name, source, value)
             except UnsupportedValueError as error:
@@ -179,7 +183,7 @@ class Items:
         try:
             value_snapshot(EXTRA, {key: value})
         except UnsupportedValueError as error:
-            self.omitted.append(Omitted(f"{source.partition(': ')[0]}[{key!r:.100}]", _cannot_store(error)))
+            self.omitted.append(Omitted(f"{source}[{key!r:.100}]", _cannot_store(error)))
             return False
         return True
 

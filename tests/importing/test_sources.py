@@ -166,6 +166,12 @@ def test_allowed_pickles_are_read_and_none_is_passed_on(tmp_path):
     assert [each.source for each in report.omitted] == ["old.pt['other']"]
 
 
+def test_a_value_that_is_left_out_is_named_with_its_whole_file_name(tmp_path):
+    torch.save({"model": MODEL, "other": range(3)}, tmp_path / "try: 2.pt")
+    report = import_checkpoint(tmp_path / "try: 2.pt", tmp_path / "run", allow_pickle=True)
+    assert [each.source for each in report.omitted] == ["try: 2.pt['other']"]
+
+
 def test_loose_values_survive_a_clash_of_names(tmp_path):
     inner = {"model": MODEL, "optimizer": OPTIMIZER, "step": 1}
     saved = {"app": inner, "step": 2, "other": range(3), "extra": {"kept": 4, "other": range(3)}}
