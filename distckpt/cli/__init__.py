@@ -36,9 +36,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     given = Namespace(command=None)
+    terminal.replace_closed_streams()
     try:
         try:
-            commands.parser().parse_args(arguments or ["--help"], given)
+            commands.parse(arguments or ["--help"], given)
         except SystemExit:  # it has shown the help
             return Status.OK if arguments else Status.USAGE
         with _warnings_shown(), _termination_unwinds():

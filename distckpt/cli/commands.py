@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from itertools import takewhile
 from typing import NoReturn
 
 from distckpt.cli.terminal import UsageError
@@ -18,14 +19,24 @@ class _Parser(ArgumentParser):
         raise UsageError(message)
 
 
-def parser() -> ArgumentParser:
+def parse(arguments: list[str], given: Namespace) -> None:
+    """Fill `given`. Even after a `UsageError`, it names the command if there was one."""
+    for argument in takewhile("--".__ne__, arguments):
+        if argument.startswith("--") and argument.partition("=")[2] == "--":  # argparse would drop the value
+            raise UsageError(f"{argument.partition('=')[0]} cannot be '--'.")
+    _parser().parse_args(arguments, given)
+    if given.command is None:  # left to argparse, this would hide a mistyped option
+        raise UsageError("a command is needed.")
+
+
+def _parser() -> ArgumentParser:
     top = _Parser(
         prog="distckpt",
         description="List, check, compare, prune, export and import checkpoints, at local paths or URLs.",
         epilog="Exit status: 0 done, 1 a bad checkpoint, 2 bad usage, 3 another failure, as of the storage.",
         allow_abbrev=False,
     )
-    commands = top.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    commands = top.add_subparsers(title="commands", dest="command", metavar="COMMAND")
 
     def command(name: str, summary: str, more: str = "", **arguments: str) -> ArgumentParser:
         each = commands.add_parser(name, help=summary, description=f"{summary} {more}", allow_abbrev=False)

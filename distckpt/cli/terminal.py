@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import io
 import json
 import math
 import os
@@ -36,6 +37,13 @@ class Styled(NamedTuple):
 
 
 Cell = str | Styled
+
+
+def replace_closed_streams() -> None:
+    """Python gives None for a stream that the command was started without."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, io.StringIO())
 
 
 def say(*cells: Cell) -> None:

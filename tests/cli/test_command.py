@@ -57,6 +57,9 @@ def unstyled(text):
         ("list run", "invalid choice: 'list'"),
         ("ls", "required: ROOT\n  See `distckpt ls --help`."),
         ("ls run --jsno", "unrecognized arguments: --jsno"),
+        ("--hlep", "unrecognized arguments: --hlep"),
+        ("prune run --keep-last=--", "--keep-last cannot be '--'"),
+        ("import nowhere.pt new\udcff", "not valid UTF-8"),
         ("prune run --keep-l 1", "unrecognized arguments"),
         ("ls nowhere", "nowhere does not exist"),
         ("verify nowhere", "nowhere does not exist"),
@@ -117,6 +120,12 @@ def test_a_bug_is_not_reported_as_a_bad_checkpoint(monkeypatch, capsys):
 
 def test_no_arguments_show_the_help(cli):
     assert cli(status=2).out == cli("--help").out
+
+
+def test_a_command_runs_with_its_streams_closed(sharded, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    monkeypatch.setattr(sys, "stderr", None)
+    assert [main(["verify", str(sharded), *more]) for more in ([], ["--step", "9"])] == [0, 2]
 
 
 def test_ctrl_c_gives_status_130_and_no_traceback(cli, monkeypatch):
