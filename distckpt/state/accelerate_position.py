@@ -71,7 +71,7 @@ class Position:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._record.epoch = dict(state)
-        self._record.generators_lag = self._runs_ahead or state.get("generators_now") is None
+        self._record.generators_lag = self._runs_ahead or state["generators_now"] is None
         if not self._record.generators_lag:
             self._set_generators(state["generators_now"])
         self._shard.iteration = state["epoch"]
@@ -145,7 +145,7 @@ class Position:
     def _rewind(self, saved: dict[str, Any]) -> None:
         base = self._shard.base_dataloader
         # A new iterator draws its workers' seed and a kept one does not, which shifts the shuffle.
-        if saved.get("primed", saved["iterator_exists"]) and hasattr(base, "state_dict"):
+        if saved["primed"] and hasattr(base, "state_dict"):
             if not _primed(base):
                 base._iterator = None
                 self._shard.set_epoch(self._shard.iteration)
