@@ -3,8 +3,10 @@
 import os
 import shutil
 import signal
+import threading
 
 import pytest
+import torch.distributed as dist
 
 from distckpt import CheckpointManager, StorageError, opening
 from distckpt.storage import open_directory
@@ -16,13 +18,14 @@ from tests.unattended.support import Run, eventually, steps_in
 SERVERS = [pytest.param(name, marks=pytest.mark.servers) for name in ("seaweedfs", "rclone_mount")]
 
 
-def die_after_a_data_file(monkeypatch, place):
+def die_after_a_data_file(monkeypatch, place, may_die):
     storage = open_directory(place.url, place.options)
     write = type(storage).write
 
     def write_and_die(self, path, *args):
         write(self, path, *args)
         if self.url() == storage.url() and path.endswith(".safetensors"):
+            assert may_die.wait(60)
             os.kill(os.getpid(), signal.SIGKILL)
 
     monkeypatch.setattr(type(storage), "write", write_and_die)
@@ -39,9 +42,11 @@ def test_a_run_outlives_a_kill_mid_upload_and_a_wiped_or_damaged_root(root, requ
         train(state)
         manager.save(1)
         manager.wait()
-        die_after_a_data_file(monkeypatch, place)
+        die_after_a_data_file(monkeypatch, place, both_saved := threading.Event())
         train(state)
         manager.save(2)
+        dist.barrier()  # the copy starts within `save`, where rank 1 would wait for a dead rank 0
+        both_saved.set()
         if rank == 0:
             eventually(lambda: False)
 
