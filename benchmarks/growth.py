@@ -53,16 +53,20 @@ def crowded_root(setting):
 
 
 def many_ranks(setting):
-    def measure(_):
-        jobs = [simulation.Job(setting.tmpfs / str(n), simulation.llama_70b(), n) for n in (128, 1024)]
-        planning = interleaved(jobs, setting.rounds, simulation.Job.plan)
-        commit = interleaved(jobs, setting.rounds, simulation.Job.commit, simulation.Job.pretend_to_write)
-        return planning, commit, [job.document_sizes() for job in jobs], jobs[1].load_one_layer()
+    def measure(ranks, round):
+        job = simulation.Job(setting.tmpfs / f"{ranks}-{round}", simulation.llama_70b(), ranks)
+        return job.seconds, job.document_sizes()
 
-    planning, commit, (few, many), (needed, read) = on_ranks(1, measure)[0]
-    for work, times in (("planning", planning), ("commit", commit)):
-        report(f"Rank 0's {work} for a 70B model with AdamW, with eight times the shards", times)
+    jobs = {
+        f"{ranks} simulated ranks": [
+            on_ranks(1, lambda _, ranks=ranks, round=round: measure(ranks, round))[0] for round in range(3)
+        ]
+        for ranks in (128, 1024)
+    }
+    for work in ("planning", "commit"):
+        times = {name: [seconds[work] for seconds, _ in rounds] for name, rounds in jobs.items()}
+        report(f"Rank 0's CPU time for {work}, with eight times the shards", times)
         target("growth", ratio(times, *reversed(times)), at_most=8)
+    few, many = (rounds[0][1] for rounds in jobs.values())
     for name in few:
         target(f"the {name}, from {few[name]} to {many[name]} bytes", many[name] / few[name], at_most=8)
-    print(f"  a rank of 1,000 that loads one layer of the 1,024 needs {needed} bytes, and reads {read}")

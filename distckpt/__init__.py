@@ -18,23 +18,22 @@ from distckpt.errors import (
 )
 
 if TYPE_CHECKING:
-    from distckpt.catalog.finding import list_checkpoints
-    from distckpt.files import save_file
-    from distckpt.functions import load, read
-    from distckpt.manager import CheckpointManager
+    from distckpt.api.functions import load, read, save_file
+    from distckpt.api.listing import list_checkpoints
+    from distckpt.api.manager import CheckpointManager
     from distckpt.state.declared import PerRank, Replicated
-    from distckpt.state.loader_resumable import ResumableLoader
+    from distckpt.state.loaders.resumable import ResumableLoader
 
 # Imported on first use, so that the command line can list a root without importing torch.
 _HOMES = {
-    "CheckpointManager": "manager",
+    "CheckpointManager": "api.manager",
     "PerRank": "state.declared",
     "Replicated": "state.declared",
-    "ResumableLoader": "state.loader_resumable",
-    "list_checkpoints": "catalog.finding",
-    "load": "functions",
-    "read": "functions",
-    "save_file": "files",
+    "ResumableLoader": "state.loaders.resumable",
+    "list_checkpoints": "api.listing",
+    "load": "api.functions",
+    "read": "api.functions",
+    "save_file": "api.functions",
 }
 
 __all__ = [

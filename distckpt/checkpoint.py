@@ -1,7 +1,6 @@
 """The record that describes a checkpoint to users."""
 
-from __future__ import annotations
-
+import time
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -30,3 +29,12 @@ def describe_size(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.2f} TB"
+
+
+def describe_age(since: float) -> str:
+    """Such as "5 min", for a time in seconds since the epoch."""
+    seconds = max(time.time() - since, 0)
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.0f} s"

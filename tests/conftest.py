@@ -19,9 +19,8 @@ import torch.distributed.checkpoint
 import torch.distributed.fsdp
 from hypothesis import settings
 
-import distckpt.files
-import distckpt.functions
-import distckpt.manager  # noqa: F401
+import distckpt.api.functions
+import distckpt.api.manager  # noqa: F401
 
 torch.set_num_threads(1)
 # A forked child makes torch's thread pool anew at its first use, and aborts if two threads race to do it.

@@ -1,9 +1,6 @@
 """The `distckpt` command: from what a subcommand returns or raises to a message and an exit status."""
 
-from __future__ import annotations
-
 import logging
-import re
 import signal
 import sys
 import threading
@@ -14,22 +11,14 @@ from contextlib import contextmanager
 
 from distckpt.cli import commands, terminal
 from distckpt.cli.terminal import Status, UsageError
-from distckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
-from distckpt.format.manifest import NewerFormatError
+from distckpt.errors import CheckpointError, Code, Failure
 
-_REMEDIES = {
-    r"Pass allow_pickle=True if you trust it.*": "Pass --allow-pickle if you trust it.",
-    r"Load another step, or call resume\(\).*": "Choose another with --step; `distckpt ls` shows them.",
-    r"Give the manager metric=.*|Pass it in save\(metrics=.*": "Choose a step; `distckpt ls` shows them.",
-    r"; [a-z ]*resume\(\)[a-z ]* an empty root": "",
-    r"; to load just this one, use distckpt\.load\(path, state\)": "",
-    r", or write a single file with distckpt\.save_file": "",
-    r"To load it anyway: distckpt\.load\((.*), state\)": r"To use it anyway, give its directory, \1",
+_STATUSES = {
+    Code.DAMAGED: Status.BAD_CHECKPOINT,
+    Code.STORAGE: Status.UNABLE,
+    Code.NO_SPACE: Status.UNABLE,
+    Code.NEWER_FORMAT: Status.UNABLE,
 }
-"""The library's advice to callers in Python, and what it is on the command line.
-
-The tests provoke each of these, and fail on any command whose error still names a Python call.
-"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -50,23 +39,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return Status.USAGE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (CheckpointError, OSError, MemoryError) as error:
-        message = "out of memory." if isinstance(error, MemoryError) else str(error)
-        for advice, ours in _REMEDIES.items():
-            message = re.sub(advice, ours, message)
-        terminal.complain("error", message)
-        return _status_of(error)
+    except CheckpointError as error:
+        failure = Failure.of(error)
+        terminal.complain("error", failure.render(for_command_line=True))
+        return _STATUSES.get(failure.code, Status.USAGE)
+    except (OSError, MemoryError) as error:
+        terminal.complain("error", "out of memory." if isinstance(error, MemoryError) else str(error))
+        return Status.UNABLE
     except Exception:  # Python's own status would be 1, and call the checkpoint bad
         terminal.complain("error", f"this is a bug in distckpt.\n{traceback.format_exc().rstrip()}")
         return Status.UNABLE
-
-
-def _status_of(error: BaseException) -> Status:
-    if isinstance(error, CorruptCheckpointError):
-        return Status.BAD_CHECKPOINT
-    if isinstance(error, StorageError | NewerFormatError) or not isinstance(error, CheckpointError):
-        return Status.UNABLE
-    return Status.USAGE
 
 
 class _Warnings(logging.Handler):

@@ -1,19 +1,16 @@
 """Checking every byte of one checkpoint, and finding all its damage rather than the first. Needs no torch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from distckpt.catalog.entries import Condition, Entry
 from distckpt.errors import CorruptCheckpointError
-from distckpt.format.blocks import BLOCK, DataFile
-from distckpt.format.dtypes import DTYPES
+from distckpt.format.datafile import BLOCK, DTYPES, DataFile
 from distckpt.format.index import address
-from distckpt.format.manifest import MANIFEST, index_name, part_name
-from distckpt.format.stored import StoredCheckpoint, join
-from distckpt.runtime.threads import in_parallel
+from distckpt.format.manifest import MANIFEST, index_name, join, part_name
+from distckpt.format.stored import StoredCheckpoint
+from distckpt.process.threads import in_parallel
+from distckpt.run.catalog import Condition, Entry
 
 
 class Problem(NamedTuple):

@@ -1,7 +1,5 @@
 """The subcommands' arguments and help. Every name here is permanent."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from itertools import takewhile
 from typing import NoReturn

@@ -1,16 +1,14 @@
 """`distckpt export` and `distckpt import`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from distckpt.catalog.entries import Entry
-from distckpt.catalog.finding import with_checkpoint
 from distckpt.checkpoint import describe_size
-from distckpt.cli import places, terminal
+from distckpt.cli import arguments, terminal
 from distckpt.cli.terminal import Status, UsageError
 from distckpt.convert.reporting import counted
+from distckpt.loading.selection import with_checkpoint
+from distckpt.run.catalog import Entry
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
@@ -26,12 +24,12 @@ def export(
     allow_pickle: bool,
     as_json: bool,
 ) -> int:
-    storage, dtype = places.source(path), _dtype_name(dtype)
+    storage, dtype = arguments.source(path), _dtype_name(dtype)
 
     def write(entry: Entry) -> None:
-        names = places.chosen_items(items, entry.open().index.items) if items else []
+        names = arguments.chosen_items(items, entry.open().index.items) if items else []
         with terminal.progress("Exporting") as progress:
-            from distckpt.convert.export import export_checkpoint
+            from distckpt.convert.export.pipeline import export_checkpoint
 
             report = export_checkpoint(
                 entry,
@@ -44,7 +42,7 @@ def export(
                 progress=progress,
             )
         if as_json:
-            terminal.as_json({"source": places.brief(entry)} | asdict(report))
+            terminal.as_json({"source": arguments.brief(entry)} | asdict(report))
             return
         files = counted(len(report.files), "file")
         terminal.say(
@@ -54,13 +52,13 @@ def export(
         for note in report.notes:
             terminal.say(note)
 
-    with_checkpoint(storage, places.which(storage, step), write)
+    with_checkpoint(storage, arguments.which(storage, step), write)
     return Status.OK
 
 
 def import_(source: str, root: str, step: int | None, allow_pickle: bool, as_json: bool) -> int:
     with terminal.progress("Importing") as progress:
-        from distckpt.convert.importing import import_checkpoint
+        from distckpt.convert.foreign.importing import import_checkpoint
 
         report = import_checkpoint(source, root, step=step, allow_pickle=allow_pickle, progress=progress)
     saved = report.checkpoint

@@ -1,22 +1,20 @@
 """`distckpt diff`."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from distckpt.catalog.entries import Entry, is_checkpoint_directory
-from distckpt.catalog.finding import with_checkpoint
-from distckpt.cli import places, terminal
+from distckpt.cli import arguments, terminal
 from distckpt.cli.leaves import Leaf, describe, leaves, ranks_of
 from distckpt.cli.terminal import Status, Styled, UsageError, json_number
 from distckpt.convert.reporting import Meter, Progress, counted
-from distckpt.format.dtypes import DTYPES
+from distckpt.format.datafile import DTYPES
 from distckpt.format.index import Index
 from distckpt.format.stored import StoredCheckpoint
+from distckpt.loading.selection import with_checkpoint
+from distckpt.run.catalog import Entry, is_checkpoint_directory
 
 _MOST_ROWS = 12
 
@@ -32,13 +30,13 @@ class _Pair(NamedTuple):
 
 
 def run(first: str, second: str, steps: Sequence[str], wanted: Sequence[str], as_json: bool) -> int:
-    storages = [places.source(first), places.source(second)]
+    storages = [arguments.source(first), arguments.source(second)]
     if len(steps) > 2:
         raise UsageError("argument --step: give it once for both roots, or twice: for A, then B.")
     chosen: list[str | None] = list(steps) if len(steps) == 2 else [steps[0] if steps else None] * 2
     if len(steps) == 1 and sum(alone := [is_checkpoint_directory(each) for each in storages]) == 1:
         chosen[alone.index(True)] = None
-    which_a, which_b = map(places.which, storages, chosen)
+    which_a, which_b = map(arguments.which, storages, chosen)
     with terminal.progress("Comparing") as progress:
         report = with_checkpoint(
             storages[0],
@@ -54,7 +52,7 @@ def run(first: str, second: str, steps: Sequence[str], wanted: Sequence[str], as
 
 def _compare(a: Entry, b: Entry, wanted: Sequence[str], progress: Progress) -> Row:
     sides = a.open(), b.open()
-    names = places.chosen_items(wanted, sides[0].index.items | sides[1].index.items)
+    names = arguments.chosen_items(wanted, sides[0].index.items | sides[1].index.items)
     pairs = {name: dict(_pairs(sides, name)) for name in names}
     indexes = sides[0].index, sides[1].index
     everything = (pair for by_rank in pairs.values() for found in by_rank.values() for pair in found)
@@ -71,7 +69,7 @@ def _compare(a: Entry, b: Entry, wanted: Sequence[str], progress: Progress) -> R
         ]
         items.append({"name": name, "compared": repeated.total(), "differences": differences})
     same = not any(item["differences"] for item in items)
-    return {"a": places.facts(a), "b": places.facts(b), "same": same, "items": items}
+    return {"a": arguments.facts(a), "b": arguments.facts(b), "same": same, "items": items}
 
 
 def _pairs(sides: Sequence[StoredCheckpoint], name: str) -> Iterator[tuple[int, list[_Pair]]]:
@@ -98,7 +96,7 @@ def _differences(
     advance: Callable[[int], None],
 ) -> Iterator[Row | None]:
     from distckpt.cli.distance import distance
-    from distckpt.convert.export_source import ItemReader
+    from distckpt.convert.export.source import ItemReader
 
     indexes = sides[0].index, sides[1].index
     keys = [(pair.a.key, pair.b.key) for pair in pairs if pair.a and pair.b and _alike(indexes, pair)]
@@ -149,7 +147,7 @@ def _number(leaf: Leaf | None) -> float | None:
 def _show(report: Row, most: int | None) -> None:
     for side in "ab":
         facts = report[side]
-        metrics = places.describe_metrics({name: float(value) for name, value in facts["metrics"].items()})
+        metrics = arguments.describe_metrics({name: float(value) for name, value in facts["metrics"].items()})
         terminal.say(Styled(f"{side.upper()}: ", "bold"), f"{facts['path']}  {metrics}".rstrip())
     if len(ranks := {report[side]["world_size"] for side in "ab"}) > 1:
         terminal.say(f"Per-rank state is compared for the first {counted(min(ranks), 'rank')}.")

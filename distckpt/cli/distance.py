@@ -1,7 +1,5 @@
 """How far one tensor is from another of its shape."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

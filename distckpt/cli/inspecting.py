@@ -1,22 +1,20 @@
 """`distckpt inspect`. Reads the index alone, and needs no torch."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from distckpt.catalog.entries import Entry
-from distckpt.catalog.finding import with_checkpoint
 from distckpt.checkpoint import describe_size
-from distckpt.cli import places, terminal
+from distckpt.cli import arguments, terminal
 from distckpt.cli.leaves import Leaf, describe, leaves, ranks_of
 from distckpt.cli.terminal import Status, Styled
 from distckpt.convert.reporting import counted
-from distckpt.format.dtypes import DTYPES
+from distckpt.format.datafile import DTYPES
 from distckpt.format.index import Index, Layout
+from distckpt.loading.selection import with_checkpoint
+from distckpt.run.catalog import Entry
 
 _MOST_ROWS = 12
 
@@ -24,10 +22,10 @@ Row = dict[str, Any]
 
 
 def run(path: str, step: str | None, wanted: Sequence[str], as_json: bool) -> int:
-    storage = places.source(path)
-    entry, items = with_checkpoint(storage, places.which(storage, step), partial(_read, wanted))
+    storage = arguments.source(path)
+    entry, items = with_checkpoint(storage, arguments.which(storage, step), partial(_read, wanted))
     if as_json:
-        terminal.as_json(places.facts(entry) | {"items": items})
+        terminal.as_json(arguments.facts(entry) | {"items": items})
         return Status.OK
     _show_summary(entry, items)
     for item in items:
@@ -38,7 +36,7 @@ def run(path: str, step: str | None, wanted: Sequence[str], as_json: bool) -> in
 
 def _read(wanted: Sequence[str], entry: Entry) -> tuple[Entry, list[Row]]:
     index = entry.open().index
-    return entry, [_item(index, name) for name in places.chosen_items(wanted, index.items)]
+    return entry, [_item(index, name) for name in arguments.chosen_items(wanted, index.items)]
 
 
 def _item(index: Index, name: str) -> Row:
@@ -83,7 +81,7 @@ def _show_summary(entry: Entry, items: list[Row]) -> None:
         f"{counted(manifest.world_size, 'rank')} at {manifest.created:%Y-%m-%d %H:%M:%S %Z}"
     )
     if entry.metrics:
-        terminal.say(places.describe_metrics(entry.metrics))
+        terminal.say(arguments.describe_metrics(entry.metrics))
     rows = []
     for item in items:
         own = [row for row in _rank_0(item["tensors"]) if not row["tied_to"]]

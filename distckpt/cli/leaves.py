@@ -3,8 +3,6 @@
 Nothing is decoded, so nothing is unpickled, and a malformed tree is only shown as it is.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Sequence
 from itertools import islice

@@ -7,18 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from distckpt.catalog.entries import Condition, Entry, examine, is_checkpoint_directory
-from distckpt.catalog.finding import survey, was_pruned
-from distckpt.cli import places, terminal
+from distckpt.cli import arguments, terminal
 from distckpt.cli.checking import Problem, check
-from distckpt.cli.listing import detail
 from distckpt.cli.terminal import Status
 from distckpt.convert.reporting import Meter, Progress
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError
+from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, was_pruned
+from distckpt.run.history import survey
 from distckpt.storage import Storage, open_directory
 
 if TYPE_CHECKING:
-    from distckpt.convert.foreign import Diagnosis
+    from distckpt.convert.foreign.diagnosis import Diagnosis
 
 _MOST_PROBLEMS = 20
 
@@ -61,19 +60,19 @@ def run(path: str, step: str | None, allow_pickle: bool, as_json: bool) -> int:
 def _entries(storage: Storage, step: str | None) -> list[Entry]:
     if storage.blocking_file() is not None:
         return []
-    which = places.which(storage, step)
+    which = arguments.which(storage, step)
     if is_checkpoint_directory(storage):
         return [examine(storage, "")] if storage.exists() else []
     timeline = survey(storage)
     if step is None or not timeline.entries:
-        return places.in_order(timeline.entries)
-    return places.in_order(timeline.meant_by(which, None, storage.url()))
+        return arguments.in_order(timeline.entries)
+    return arguments.in_order(timeline.meant_by(which, None, storage.url()))
 
 
 def _verdict(entry: Entry, meter: Meter) -> Verdict | None:
     """None if a running job has removed it meanwhile."""
     if entry.condition in (Condition.INCOMPLETE, Condition.NEWER):
-        return Verdict(entry.url, entry.step, "distckpt", entry.condition.value, notes=[detail(entry)])
+        return Verdict(entry.url, entry.step, "distckpt", entry.condition.value, notes=[entry.detail()])
     problems = check(entry, meter.advance)
     if problems and was_pruned(entry):
         return None
@@ -88,7 +87,7 @@ def _foreign(
         raise CheckpointNotFoundError(f"{url} does not exist.")
     if step is not None:
         raise CheckpointPathError(f"--step chooses among a root's checkpoints, and {url} holds none.")
-    from distckpt.convert.foreign import diagnose
+    from distckpt.convert.foreign.diagnosis import diagnose
 
     diagnosis = diagnose(path, allow_pickle=allow_pickle, progress=progress)
     if diagnosis is None:
@@ -109,10 +108,12 @@ def _verdicts_in(diagnosis: Diagnosis) -> Iterator[Verdict]:
 
 def _show(verdict: Verdict) -> None:
     kind = "" if verdict.kind == "distckpt" else f" ({verdict.kind})"
-    terminal.say(places.styled(verdict.status), " " * (12 - len(verdict.status)), verdict.path, kind)
+    terminal.say(arguments.styled(verdict.status), " " * (12 - len(verdict.status)), verdict.path, kind)
     for problem in verdict.problems[:_MOST_PROBLEMS]:
-        text = problem.message if problem.file in problem.message else f"{problem.file}: {problem.message}"
-        terminal.say("  ", text.removeprefix(f"{verdict.path}/").removeprefix(f"{verdict.path}: "))
+        # Our own checks name the file in their message.
+        named = verdict.kind == "distckpt" or problem.file == verdict.path
+        file = "" if named else f"{problem.file.removeprefix(f'{verdict.path}/')}: "
+        terminal.say("  ", file, problem.message)
     if (more := len(verdict.problems) - _MOST_PROBLEMS) > 0:
         terminal.say(f"  and {more:,} more; --json has them all.")
     for note in verdict.notes:

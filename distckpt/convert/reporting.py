@@ -1,7 +1,5 @@
 """Progress, and the wording of counts and lists. The command line starts with this, so it imports little."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable
 

@@ -1,7 +1,5 @@
 """The index: which values and tensors a checkpoint holds, whose they are, and who wrote each piece."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Iterable, Sequence
 from itertools import chain, compress, product

@@ -1,18 +1,19 @@
-"""The manifest, whose arrival commits a checkpoint, and the checksummed JSON files that it lists."""
-
-from __future__ import annotations
+"""The manifest, whose arrival commits a checkpoint, and the checks on the values that go into it."""
 
 import math
+import operator
 import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import xxhash
 from msgspec import Meta
 
-from distckpt.errors import CheckpointError, CorruptCheckpointError
-from distckpt.policy.retention import Retention
+from distckpt.errors import CheckpointError, Code, CorruptCheckpointError, Failure
 
 T = TypeVar("T")
 
@@ -20,6 +21,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 LARGEST_MANIFEST = 64 << 20
 LARGEST_DOCUMENT = 1 << 30
+MOST_METRICS = 10_000
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
@@ -33,6 +35,8 @@ _UNSAFE_PATH = re.compile(r"(\A|/)\.{0,2}(/|\Z)|[\\:\x00-\x1f\x7f]")
 class NewerFormatError(CheckpointError):
     """A later release wrote this checkpoint. That is not damage."""
 
+    _code = Code.NEWER_FORMAT
+
 
 class FileEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     path: Annotated[str, Meta(max_length=1024)]
@@ -43,6 +47,27 @@ class FileEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if not stays_inside(self.path):
             raise ValueError(f"the path {self.path!r} does not stay inside the checkpoint")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a run keeps. `distckpt.run.retention` applies them."""
+
+    keep_last: int | None = None
+    keep_best: int | None = None
+    keep_every: int | None = None
+    metric: str | None = None
+    mode: Literal["min", "max"] = "min"
+
+    def __post_init__(self) -> None:
+        for name in ("keep_last", "keep_best", "keep_every"):
+            object.__setattr__(self, name, _count(name, getattr(self, name)))
+        if self.metric is not None and not isinstance(self.metric, str):
+            raise TypeError(f"metric must be a metric's name, such as 'val_loss', not {self.metric!r}.")
+        if self.mode not in ("min", "max"):
+            raise ValueError(f"mode must be 'min' or 'max', not {self.mode!r}.")
+        if self.keep_best is not None and not self.metric:
+            raise ValueError("keep_best needs to know what best means: pass metric='val_loss' or the like.")
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,7 +84,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: Format
     world_size: Annotated[int, Meta(ge=1, le=2**24)]
     metrics: dict[str, float | Literal["nan", "inf", "-inf"]]
-    retention: Retention
+    retention: Rules
     files: list[FileEntry]
 
 
@@ -72,6 +97,10 @@ def stays_inside(path: str) -> bool:
     return not _UNSAFE_PATH.search(path) and all(len(name.encode()) <= 255 for name in path.split("/"))
 
 
+def join(directory: str, path: str) -> str:
+    return f"{directory}/{path}" if directory else path
+
+
 def index_name(save_id: str) -> str:
     return f"index-{save_id}.json"
 
@@ -82,19 +111,6 @@ def part_name(writer: int, save_id: str) -> str:
 
 def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
-
-
-def storable_metrics(metrics: dict[str, float]) -> dict[str, float | Literal["nan", "inf", "-inf"]]:
-    return {
-        name: value
-        if math.isfinite(value)
-        else "nan"
-        if math.isnan(value)
-        else "inf"
-        if value > 0
-        else "-inf"
-        for name, value in metrics.items()
-    }
 
 
 def seal(document: msgspec.Struct) -> bytes:
@@ -149,3 +165,78 @@ def parse(data: bytes, schema: type[T], url: str) -> T:
         return msgspec.json.decode(data, type=schema)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise CorruptCheckpointError(f"{url} is malformed: {str(error)[:300]!r}") from None
+
+
+def as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """A metric that is None counts as not given."""
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping):
+        raise Failure(
+            Code.BAD_TYPE,
+            f"metrics must map names to numbers, as in {{'val_loss': 2.3}}, not {type(metrics).__name__}.",
+        ).error()
+    if len(metrics) > MOST_METRICS:
+        raise Failure(
+            Code.BAD_VALUE,
+            f"a checkpoint may have {MOST_METRICS} metrics; keep the rest in a dict in `state`.",
+        ).error()
+    return {
+        _metric_name(name): _metric_value(name, value) for name, value in metrics.items() if value is not None
+    }
+
+
+def storable_metrics(metrics: dict[str, float]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so those become "nan", "inf" and "-inf"."""
+    return {name: value if math.isfinite(value) else str(float(value)) for name, value in metrics.items()}
+
+
+def mean_over_ranks(metrics: Sequence[dict[str, float]]) -> dict[str, float]:
+    given = defaultdict(list)
+    for each in metrics:
+        for name, value in each.items():
+            given[name].append(value)
+    # Averaging equal values could change their last bit.
+    return {name: each[0] if len(set(each)) == 1 else sum(each) / len(each) for name, each in given.items()}
+
+
+def _metric_name(name: object) -> str:
+    if not isinstance(name, str) or len(name) > 1000:
+        raise Failure(
+            Code.BAD_TYPE, f"a metric's name must be a string of at most 1,000 characters, not {name!r:.80}."
+        ).error()
+    return str(name)
+
+
+def _metric_value(name: str, value: Any) -> float:
+    if hasattr(value, "full_tensor"):  # a DTensor's local value may be only a partial sum
+        value = value.full_tensor()
+    try:
+        number = value.item() if hasattr(value, "item") else value
+        if not isinstance(number, str | bytes):
+            return float(number)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        pass
+    raise Failure(
+        Code.BAD_TYPE,
+        f"the metric {name!r} must be a single number, not {value!r:.80}. "
+        "Reduce it to one, or keep it in a dict in `state`.",
+    ).error()
+
+
+def step_number(step: Any) -> int:
+    if isinstance(step, bool) or not hasattr(step, "__index__"):
+        raise TypeError(f"step must be a whole number, the count of finished steps, not {step!r}.")
+    if not 0 <= (number := operator.index(step)) < 2**63:
+        raise ValueError(f"step must be from 0 to 2**63 - 1, not {number}.")
+    return number
+
+
+def _count(name: str, value: object) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number or None, not {value!r}.")
+    if not 0 < (count := operator.index(value)) < 2**63:
+        raise ValueError(f"{name} must be at least 1, not {count}. Pass None to turn this rule off.")
+    return count

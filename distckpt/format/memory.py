@@ -1,6 +1,7 @@
-"""Tensors as bytes: in place where their memory allows, else through the host a slab at a time."""
+"""The one way to a tensor's memory: in place where that is possible, else through the host in slabs.
 
-from __future__ import annotations
+Memory is checked at the moment that it is used. A wrapper may have freed it since the tensor was found.
+"""
 
 import ctypes
 import math
@@ -9,7 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from distckpt.format.blocks import BLOCK
+from distckpt.errors import Code, Failure, UnsupportedValueError
+from distckpt.format.datafile import BLOCK
 from distckpt.format.index import Dims
 
 SLAB = 8 << 20
@@ -23,6 +25,39 @@ class _Window(ctypes.Array[ctypes.c_ubyte]):
     owner: torch.Tensor
 
 
+class Unusable(UnsupportedValueError):
+    """A tensor that can be neither saved nor loaded into. The text follows the tensor's key."""
+
+
+def unusable(problem: str, advice: str) -> Exception:
+    return Failure(Code.UNSUPPORTED, problem, advice).error(Unusable)
+
+
+def require_memory(tensor: torch.Tensor) -> None:
+    """Raise `Unusable` unless every element of a plain, dense tensor has memory behind it."""
+    if tensor.is_meta:
+        raise unusable(
+            "is on the meta device and has no memory.", "Call to_empty(device=...) on its module first."
+        )
+    if getattr(tensor, "is_xla", False) or not (count := tensor.numel()):
+        return
+    if not tensor.is_contiguous():
+        count = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (int(tensor.storage_offset()) + count) * tensor.element_size()
+    if (held := tensor.untyped_storage().nbytes()) < needed:
+        raise unusable(
+            f"needs {needed} bytes and its storage has {held}: it is a view of memory that was freed, as "
+            "FSDP frees gathered parameters.",
+            "Put the module itself in the state, or clone the tensor while it is valid.",
+        )
+
+
+def copy_into(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = False) -> torch.Tensor:
+    require_memory(target)
+    require_memory(source)
+    return target.copy_(source, non_blocking=non_blocking)
+
+
 def is_flat(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory is on the host and holds exactly its elements, in order."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)  # a DTensor has no memory of its own
@@ -33,6 +68,7 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The writable memory of a flat tensor. `Tensor.numpy` would make the storage unresizable for good."""
     if not (size := tensor.nbytes):
         return memoryview(bytearray())
+    require_memory(tensor)
     window = _Window.from_address(tensor.data_ptr())
     window.owner = tensor
     return memoryview(window).cast("B")[:size]
@@ -41,7 +77,7 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 def host_bytes(tensor: torch.Tensor) -> memoryview:
     """A tensor's elements in order, copied only if it is not flat."""
     if not is_flat(tensor):
-        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        tensor = copy_into(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"), tensor.detach())
     return bytes_of(tensor)
 
 
@@ -49,10 +85,15 @@ def stream(tensor: torch.Tensor) -> Iterable[memoryview]:
     """Like `host_bytes`, in bounded memory."""
     if tensor.nbytes <= SLAB or is_flat(tensor):
         return (host_bytes(tensor),)
+    require_memory(tensor)
     return (host_bytes(tensor[run.target]) for run in whole_runs(tuple(tensor.shape), tensor.itemsize, SLAB))
 
 
-class Run(NamedTuple):
+def region(tensor: torch.Tensor, offsets: Dims, sizes: Dims) -> torch.Tensor:
+    return tensor[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))]
+
+
+class Stretch(NamedTuple):
     """Consecutive elements of a stored piece that hold part of a wanted region."""
 
     first: int
@@ -63,10 +104,10 @@ class Run(NamedTuple):
     """The index of those elements within the region."""
 
 
-def runs(sizes: Dims, offsets: Dims, lengths: Dims, itemsize: int, limit: int = SLAB) -> Iterator[Run]:
+def runs(sizes: Dims, offsets: Dims, lengths: Dims, itemsize: int, limit: int = SLAB) -> Iterator[Stretch]:
     """Cover a region of a row-major piece with runs of at most `limit` bytes, in order."""
 
-    def descend(dim: int, base: int, prefix: tuple[int, ...]) -> Iterator[Run]:
+    def descend(dim: int, base: int, prefix: tuple[int, ...]) -> Iterator[Stretch]:
         inner = sizes[dim + 1 :]
         row = math.prod(inner)
         whole = lengths[dim + 1 :] == inner
@@ -81,18 +122,12 @@ def runs(sizes: Dims, offsets: Dims, lengths: Dims, itemsize: int, limit: int = 
         most = limit // (row * itemsize)
         for step in range(0, lengths[dim], most):
             count = min(most, lengths[dim] - step)
-            yield Run(base + step * row, (count, *inner), wanted, (*prefix, slice(step, step + count)))
+            yield Stretch(base + step * row, (count, *inner), wanted, (*prefix, slice(step, step + count)))
 
     if 0 in lengths:
         return iter(())
-    return descend(0, 0, ()) if sizes else iter([Run(0, (), None, ())])
+    return descend(0, 0, ()) if sizes else iter([Stretch(0, (), None, ())])
 
 
-def whole_runs(sizes: Dims, itemsize: int, limit: int) -> Iterator[Run]:
+def whole_runs(sizes: Dims, itemsize: int, limit: int) -> Iterator[Stretch]:
     return runs(sizes, (0,) * len(sizes), sizes, itemsize, limit)
-
-
-def synchronize(tensors: Iterable[torch.Tensor]) -> None:
-    """Wait for the devices that hold these tensors: helper threads use other streams than training does."""
-    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
-        torch.accelerator.synchronize(device)

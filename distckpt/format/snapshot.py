@@ -1,10 +1,10 @@
 """State in flat form: what `distckpt.state` hands to a save, and is handed by a load."""
 
-from __future__ import annotations
-
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
 import torch
 
 from distckpt.format.index import Dims, Sharing, Tree
@@ -21,13 +21,12 @@ class Piece(NamedTuple):
     data: torch.Tensor
 
 
-@dataclass(slots=True)
-class Shards:
-    """What this rank holds of one tensor. Unless it is WRAPPED, that is a single piece: all of it."""
+class Shards(msgspec.Struct, frozen=True):
+    """A tensor's pieces on this rank, from capture to file. Unless it is WRAPPED, one piece is all of it."""
 
     dtype: torch.dtype
     shape: Dims
-    pieces: list[Piece]
+    pieces: Sequence[Piece]
     sharing: Sharing
     group: int = 0
     """For WRAPPED: the lowest global rank among those that the wrapper spreads this tensor over.
@@ -36,6 +35,10 @@ class Shards:
     """
     frozen: bool = False
     """A hint that it will not change, so that it is filed apart from tensors that will."""
+    spread: bool = False
+    """Whether only the ranks together hold it, even if this rank has all or none of it."""
+    fetch: Callable[[], torch.Tensor] | None = None
+    """In place of pieces, for a tensor that is gathered only while it is written: gives all of it."""
 
 
 class Field(NamedTuple):
@@ -45,7 +48,7 @@ class Field(NamedTuple):
     sharing: Sharing
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class ItemSnapshot:
     """One item on one rank. The ranks' fields and tensors are united key by key."""
 

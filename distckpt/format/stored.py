@@ -1,7 +1,5 @@
 """A committed checkpoint's documents and data files, opened with every check. Needs no torch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -9,14 +7,14 @@ from functools import cached_property
 from typing import NamedTuple, Protocol, TypeVar
 
 from distckpt.errors import CorruptCheckpointError
-from distckpt.format.blocks import DataFile, Extent, Part, VerifiedFile
-from distckpt.format.dtypes import DTYPES
+from distckpt.format.datafile import DTYPES, DataFile, Extent, Part, VerifiedFile
 from distckpt.format.index import Box, Dims, Index, cut_dimensions, tiles
 from distckpt.format.manifest import (
     LARGEST_DOCUMENT,
     Manifest,
     checksum,
     index_name,
+    join,
     parse,
     part_name,
     printable,
@@ -34,7 +32,7 @@ _SMALLEST_EXTENT = len('["",[],0,""]')
 
 
 class Source(Protocol):
-    """The part of `Storage` that reading needs."""
+    """Where a checkpoint's bytes come from: a `Storage`, another rank, or one after the other."""
 
     def threads_for(self, size: int) -> int: ...
 
@@ -47,10 +45,6 @@ class Location(NamedTuple):
     file: DataFile
     extent: Extent
     position: int
-
-
-def join(directory: str, path: str) -> str:
-    return f"{directory}/{path}" if directory else path
 
 
 class StoredCheckpoint:

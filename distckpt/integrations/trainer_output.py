@@ -1,17 +1,13 @@
 """Rank 0's changes to a Trainer's output directory. Each order of operations is safe to cut off anywhere."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime, timezone
 
-from distckpt.catalog.directory import VISIBLE_WITHIN_SECONDS, delete
-from distckpt.catalog.entries import markers_in
-from distckpt.convert.foreign_folders import TRAINER_STATE, Kind, check_folder, layout_of
-from distckpt.convert.foreign_seal import (
+from distckpt.convert.foreign.folders import TRAINER_STATE, Kind, check_folder, layout_of
+from distckpt.convert.foreign.seal import (
     SEAL,
     SUPERSEDED,
     WRITING,
@@ -24,11 +20,13 @@ from distckpt.convert.foreign_seal import (
     survey,
     verify,
 )
-from distckpt.convert.foreign_source import Source
+from distckpt.convert.foreign.source import Source
 from distckpt.convert.reporting import Meter
 from distckpt.errors import CorruptCheckpointError, StepConflictError, StorageError
 from distckpt.format.manifest import FileEntry, seal, storable_metrics
-from distckpt.policy.retention import Retention
+from distckpt.run.catalog import markers_in
+from distckpt.run.commit import VISIBLE_WITHIN_SECONDS, delete
+from distckpt.run.retention import Retention
 from distckpt.storage import Storage
 from distckpt.storage.base import TEMPORARY_PREFIX
 

@@ -1,32 +1,29 @@
 """Sealed, verified and rotated checkpoints for the Hugging Face Trainer. See docs/trainer.md."""
 
-from __future__ import annotations
-
 import errno
 import logging
 import os
 import sys
-from collections.abc import Callable
+from itertools import chain
 from typing import Any, Literal
 
 import torch.distributed as dist
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from distckpt import options
-from distckpt.catalog import probe
-from distckpt.catalog.finding import PathLike
-from distckpt.convert.foreign_folders import TRAINER_FOLDER, evaluated
-from distckpt.convert.foreign_seal import checksum_of, folder_name
-from distckpt.convert.foreign_source import Source, os_errors
+from distckpt.api import options
+from distckpt.comm.failures import Call
+from distckpt.comm.group import find_group
+from distckpt.comm.ranks import Ranks, connected
+from distckpt.convert.foreign.folders import TRAINER_FOLDER, evaluated
+from distckpt.convert.foreign.seal import checksum_of, folder_name
+from distckpt.convert.foreign.source import Source, os_errors
 from distckpt.convert.reporting import Meter
-from distckpt.errors import CheckpointPathError
+from distckpt.errors import CheckpointPathError, name_ranks
 from distckpt.format.manifest import FileEntry
 from distckpt.integrations.trainer_output import Output, newest_good
-from distckpt.policy.retention import Retention
-from distckpt.runtime.failure import CHECKING_ARGUMENTS, name_ranks
-from distckpt.runtime.group import find_group
-from distckpt.runtime.ranks import Ranks, connected
-from distckpt.storage import Storage, open_directory, posix, require_directory
+from distckpt.run import probe
+from distckpt.run.retention import Retention
+from distckpt.storage import PathLike, Storage, open_directory, posix, require_directory
 from distckpt.storage.local import LocalStorage
 
 __all__ = ["CheckpointCallback", "latest_checkpoint"]
@@ -40,7 +37,7 @@ def latest_checkpoint(output_dir: PathLike, *, timeout: float = 600, distributed
     Raises `CorruptCheckpointError` if there are checkpoints and none is good. Once there is a process
     group, every rank calls it and rank 0 alone reads the files.
     """
-    call = "latest_checkpoint()"
+    call = Call("latest_checkpoint")
     has_group = (dist.is_available() and dist.is_initialized()) or "torch_xla" in sys.modules
     together = options.flag("distributed", distributed) and has_group
     with connected(call, None, together, options.seconds(timeout)) as ranks, ranks.meeting(call):
@@ -133,14 +130,14 @@ class _Run:
     """One call of `train`. All ranks announce and seal together."""
 
     def __init__(self, args: TrainingArguments, start: int, retention: Retention) -> None:
-        call, timeout = "trainer.train()", options.seconds(args.ddp_timeout)
+        call, timeout = Call("trainer.train"), options.seconds(args.ddp_timeout)
         self._retention = retention
         self._announced: int | None = None
         self._has_warned = False
         self._ranks = ranks = Ranks(find_group(None, args.world_size > 1, timeout), timeout, call)
         try:
             with ranks.meeting(call):
-                with ranks.together(CHECKING_ARGUMENTS):
+                with ranks.checking_arguments():
                     self._storage = _open(args.output_dir or "", for_writing=True)
                 self._require_shared()
                 ranks.on_leader("looking at output_dir", lambda: self._begin(start))
@@ -150,7 +147,9 @@ class _Run:
 
     def announce(self, step: int, is_certain: bool) -> None:
         if self._announced != step:
-            self._on_leader(f"announcing step {step}", lambda: self._output.announce(step, is_certain))
+            self._ranks.flush()
+            with self._ranks.meeting(Call("CheckpointCallback.on_step_end", step), wait=False):
+                self._ranks.on_leader("announcing the save", lambda: self._output.announce(step, is_certain))
             self._announced = step
 
     def withdraw(self) -> None:
@@ -165,39 +164,28 @@ class _Run:
     def seal(self, args: TrainingArguments, state: TrainerState) -> None:
         ranks, step = self._ranks, state.global_step
         self._announced = None
-        ranks.group.flush()
-        with ranks.meeting(f"sealing step {step}"):
-            share = ranks.scatter(
-                "checking the folder",
-                lambda: self._last_file(args, step),
-                lambda last: _dealt(
-                    self._output.files_to_seal(step, set(filter(None, last)), not args.save_only_model),
-                    ranks.size,
-                ),
-                (str, dict[str, int]),
-            )
-            ranks.decide(
-                "sealing",
-                lambda: self._entries(step, share),
-                lambda shares: self._output.seal(
-                    step,
-                    evaluated(state.log_history, step),
-                    ranks.size,
-                    [file for each in shares for file in each],
-                ),
-                (list[FileEntry], None),
-            )
-            ranks.on_leader(CHECKING_ARGUMENTS, lambda: self._check_metric(state))
+        ranks.flush()
+        with ranks.meeting(Call("CheckpointCallback.on_save", step)):
+            with ranks.together("checking the folder"):
+                last = set(filter(None, ranks.gather(self._last_file(args, step), str)))
+                sizes = (
+                    self._output.files_to_seal(step, last, not args.save_only_model) if ranks.leads else {}
+                )
+                share = ranks.scatter(_dealt(sizes, ranks.size), dict[str, int], None, None)[0]
+            with ranks.together("sealing"):
+                shares = ranks.gather(self._entries(step, share), list[FileEntry])
+                if ranks.leads:
+                    self._output.seal(
+                        step, evaluated(state.log_history, step), ranks.size, list(chain(*shares))
+                    )
+            with ranks.checking_arguments():
+                if ranks.leads:
+                    self._check_metric(state)
             ranks.on_leader("rotating", lambda: self._rotate(state))
 
     def close(self) -> None:
         self.withdraw()
         self._ranks.close()
-
-    def _on_leader(self, doing: str, work: Callable[[], None]) -> None:
-        self._ranks.group.flush()
-        with self._ranks.meeting(doing):
-            self._ranks.on_leader(doing, work)
 
     def _require_shared(self) -> None:
         ranks, storage = self._ranks, self._storage
@@ -211,12 +199,8 @@ class _Run:
                 )
 
         name = ranks.on_leader("creating output_dir", lambda: probe.leave(storage), str)
-        ranks.decide(
-            "looking for output_dir",
-            lambda: ranks.leads or probe.shares(storage, name, 5),
-            require_all,
-            (bool, None),
-        )
+        with ranks.together("looking for output_dir"):
+            ranks.decide(ranks.leads or probe.shares(storage, name, 5), bool, require_all)
 
     def _last_file(self, args: TrainingArguments, step: int) -> str:
         """The last file that this rank wrote, which rank 0 may need a while to see."""

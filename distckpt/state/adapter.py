@@ -1,12 +1,27 @@
-"""The contract between the save and load pipelines and each kind of live object."""
-
-from __future__ import annotations
+"""The contract between the pipelines and each kind of live object, and how an adapter builds its snapshot."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from distckpt.format.snapshot import ItemSnapshot, SavedItem, Targets
+import torch
+
+from distckpt.errors import UnsupportedValueError, concerning
+from distckpt.format.index import Sharing, Tree
+from distckpt.format.memory import Unusable
+from distckpt.format.snapshot import Field, ItemSnapshot, SavedItem, Shards, Targets
+from distckpt.format.values.encoder import encode
+from distckpt.state.shards import Locator, resolved
+
+MODULE, OPTIMIZER, VALUE = "module", "optimizer", "value"
+"""Kinds of item. A module has a field for each key, and a value has one field, which is named VALUE too."""
+
+HOME_NOTE = "home."
+WAS_SHARDED, WAS_ON_DEVICE = "sharded", "device"
+
+
+Locate = Callable[[torch.Tensor], Shards]
 
 
 @dataclass(frozen=True)
@@ -18,7 +33,7 @@ class Context:
     allow_pickle: bool
 
 
-@dataclass
+@dataclass(frozen=True)
 class Restore:
     """A load of one item that has been checked and has changed nothing yet."""
 
@@ -55,3 +70,80 @@ class Adapter(ABC):
     def busy(self) -> str | None:
         """Why a save at this moment could not be resumed exactly, if so. The same on all ranks."""
         return None
+
+
+class Wrapping(Adapter):
+    """Passes each call on to another adapter. Subclasses override what they change."""
+
+    def __init__(self, inner: Adapter) -> None:
+        self.inner, self.handles_resize = inner, inner.handles_resize
+
+    def capture(self) -> ItemSnapshot:
+        return self.inner.capture()
+
+    def prepare(self, saved: SavedItem) -> Restore:
+        return self.inner.prepare(saved)
+
+    def busy(self) -> str | None:
+        return self.inner.busy()
+
+
+class Capture:
+    """Gives every tensor a key of its own, and tied tensors the same one."""
+
+    def __init__(self, name: str, kind: str, allow_pickle: bool, locator: Locator | None = None) -> None:
+        self.snapshot = ItemSnapshot(kind)
+        self.locator = locator or Locator()
+        self._name = name
+        self._allow_pickle = allow_pickle
+        self._stored: dict[Hashable, tuple[str, torch.Tensor]] = {}
+
+    def add(self, field: str, value: Any, sharing: Sharing, path: str | None = None) -> None:
+        """Add a field whose tensors are shared as it is."""
+        tree = self.encode(value, field if path is None else path, lambda t: self.locator.locate(t, sharing))
+        self.snapshot.fields[field] = Field(tree, sharing)
+
+    def encode(self, value: Any, path: str, locate: Locate) -> Tree:
+        try:
+            if isinstance(value, torch.Tensor):
+                return {"tensor": self._put(path, value, locate)}
+            return encode(
+                value, path, lambda at, t: self._put(at, t, locate), allow_pickle=self._allow_pickle
+            )
+        except UnsupportedValueError as error:
+            raise concerning(f"in state[{self._name!r}],", error) from None
+
+    def forget_ties(self) -> None:
+        """Tensors from now on are stored again, even if they have been met."""
+        self._stored.clear()
+
+    def _put(self, path: str, tensor: torch.Tensor, locate: Locate) -> str:
+        identity = self.locator.identity(tensor)
+        if stored := self._stored.get(identity):
+            return stored[0]
+        key = free_key(path, self.snapshot.tensors)
+        try:
+            self.snapshot.tensors[key] = resolved(locate(tensor))
+        except Unusable as problem:
+            raise concerning(repr(key), problem) from None
+        self._stored[identity] = key, tensor
+        return key
+
+
+def free_key(path: str, taken: dict[str, Any]) -> str:
+    """A name for safetensors that is not in use. Paths can clash, as those of {1: a, "1": b} do."""
+    base = key = (path if path.isascii() else path.encode(errors="backslashreplace").decode()) or "value"
+    count = 1
+    while key in taken or key == "__metadata__":
+        count += 1
+        key = f"{base}#{count}"
+    return key
+
+
+def home_notes(tensors: Mapping[str, Shards]) -> dict[str, str]:
+    """Where each tensor was that was not a whole one on the CPU."""
+    return {
+        HOME_NOTE + key: WAS_SHARDED if shards.spread else WAS_ON_DEVICE
+        for key, shards in tensors.items()
+        if shards.spread or not shards.pieces[0].data.is_cpu
+    }

@@ -1,14 +1,13 @@
 """The user's word on how the ranks' copies of an item relate."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from distckpt.format.index import Sharing
-from distckpt.format.snapshot import Field, ItemSnapshot, SavedItem, Shards
-from distckpt.state.adapter import Adapter, Restore
-from distckpt.state.shards import Spread
+from distckpt.format.snapshot import Field, ItemSnapshot, Shards
+from distckpt.state.adapter import Adapter, Wrapping
 
 
 @dataclass(frozen=True)
@@ -31,25 +30,19 @@ class Replicated:
     obj: Any
 
 
-class _Declared(Adapter):
+class _Declared(Wrapping):
     def __init__(self, inner: Adapter, rank: int) -> None:
-        self._inner = inner
+        super().__init__(inner)
         self._rank = rank
-        self.handles_resize = inner.handles_resize
-
-    def prepare(self, saved: SavedItem) -> Restore:
-        return self._inner.prepare(saved)
-
-    def busy(self) -> str | None:
-        return self._inner.busy()
 
     def _capture_as(self, sharing: Sharing) -> ItemSnapshot:
-        snapshot = self._inner.capture()
-        snapshot.fields = {key: Field(field.tree, sharing) for key, field in snapshot.fields.items()}
-        for shards in snapshot.tensors.values():
-            if not _is_sharded(shards):
-                shards.sharing = sharing
-        return snapshot
+        snapshot = self.inner.capture()
+        fields = {key: Field(field.tree, sharing) for key, field in snapshot.fields.items()}
+        tensors = {
+            key: shards if _is_sharded(shards) else msgspec.structs.replace(shards, sharing=sharing)
+            for key, shards in snapshot.tensors.items()
+        }
+        return ItemSnapshot(snapshot.kind, fields, tensors, snapshot.notes)
 
 
 class PerRankAdapter(_Declared):
@@ -67,4 +60,4 @@ class ReplicatedAdapter(_Declared):
 
 
 def _is_sharded(shards: Shards) -> bool:
-    return isinstance(shards, Spread) or [piece.data.shape for piece in shards.pieces] != [shards.shape]
+    return shards.spread or [piece.data.shape for piece in shards.pieces] != [shards.shape]

@@ -1,20 +1,126 @@
-"""What the modules in a state mean for its other items: whose tensors are whose, and under which names."""
+"""A state's modules with their wrappers taken off: whose tensors are whose, and under which names."""
 
-from __future__ import annotations
-
-from collections.abc import Hashable, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
+from torch.distributed import get_process_group_ranks
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from distckpt.format.index import Dims
+from distckpt.format.index import Dims, Sharing
+from distckpt.format.snapshot import Shards
+from distckpt.state import torch_private
+from distckpt.state.fsdp1 import member_shards, run_of
 from distckpt.state.shards import Locator
-from distckpt.state.torch_private import FlatMember
+from distckpt.state.torch_private import FlatMember, FlatUnit, imported
 
-if TYPE_CHECKING:
-    from distckpt.state.modules import ModuleAdapter
+
+class Flattened(NamedTuple):
+    unit: FlatUnit
+    member: FlatMember
+
+
+class ModuleTree:
+    """One walk over a module tree. Tensors are known by `id`, and the tree keeps them alive."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        """By the prefix of their keys, wrappers left out."""
+        self.parameters: dict[str, torch.Tensor] = {}
+        """Each under its first name. A meta tensor stands in for one that FSDP1 has flattened."""
+        self.flattened: dict[int, Flattened] = {}
+        """What each stand-in stands for."""
+        self.replicated: dict[int, int] = {}
+        """The parameters that DDP keeps equal, each with the lowest rank of its group."""
+        self.buffers: dict[int, nn.Module] = {}
+        self.ddp: list[DistributedDataParallel] = []
+        self.fsdp1: list[nn.Module] = []
+        self._seen: set[int] = set()
+        self._stand_ins: dict[nn.Module, dict[str, torch.Tensor]] = {}
+        self._changes: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = []
+        self._wrapped_child: dict[type, str | None] = {}
+        self._fsdp2 = imported("torch.distributed.fsdp", "FSDPModule")
+        self.root = self._visit(module, "")
+
+    def unwrapped(self) -> AbstractContextManager[None]:
+        """For a moment, `root` is the plain model, so that it and its hooks see the plain keys."""
+        return torch_private.substituted(self._changes)
+
+    def state_dict(self) -> dict[str, Any]:
+        method = self.root.state_dict
+        with self.unwrapped():
+            return method(keep_vars=True) if accepts(method, "keep_vars") else method()
+
+    def locate(self, tensor: torch.Tensor, locator: Locator) -> Shards:
+        """The shards of a tensor in the state dict."""
+        if flattened := self.flattened.get(id(tensor)):
+            unit, member = flattened
+            return member_shards(member, run_of(member, unit.shard), unit.lowest_rank)
+        if (group := self.replicated.get(id(tensor))) is not None:
+            return locator.locate(tensor, Sharing.WRAPPED, group)
+        return locator.locate(tensor, Sharing.BUFFER if id(tensor) in self.buffers else Sharing.COMPARED)
+
+    def _visit(self, module: nn.Module, prefix: str) -> nn.Module:
+        if isinstance(module, self._fsdp2):
+            module.reshard()  # a forward with no backward leaves gathered copies in the shards' places
+        kind = type(module)
+        if kind not in self._wrapped_child:
+            self._wrapped_child[kind] = torch_private.wrapped_child(kind)
+        children = torch_private.children(module)
+        if (name := self._wrapped_child[kind]) and (inner := children.get(name)) is not None:
+            self._note_wrapper(module)
+            return self._visit(inner, prefix)
+
+        self.modules[prefix] = module
+        parameters = own = torch_private.own_parameters(module)
+        if self._stand_ins and (module in self._stand_ins or "_flat_param" in own):
+            parameters = own | self._stand_ins.get(module, {})
+            parameters.pop("_flat_param", None)
+        for name, parameter in parameters.items():
+            if parameter is not None and id(parameter) not in self._seen:
+                self._seen.add(id(parameter))
+                self.parameters[prefix + name] = parameter
+        for buffer in torch_private.own_buffers(module).values():
+            if buffer is not None:
+                self.buffers[id(buffer)] = module
+        plain = {
+            name: None if child is None else self._visit(child, f"{prefix}{name}.")
+            for name, child in children.items()
+        }
+        if parameters is not own or plain != children:
+            self._changes.append((module, plain, parameters))
+        return module
+
+    def _note_wrapper(self, wrapper: nn.Module) -> None:
+        if isinstance(wrapper, DistributedDataParallel):
+            self.ddp.append(wrapper)
+            lowest = min(get_process_group_ranks(wrapper.process_group))
+            self.replicated.update(dict.fromkeys(map(id, torch_private.ddp_parameters(wrapper)), lowest))
+        elif isinstance(wrapper, imported(*torch_private.FSDP1)) and wrapper not in self.fsdp1:
+            self.fsdp1.append(wrapper)
+            if (unit := torch_private.flat_unit(wrapper)) is not None:
+                self._note_unit(unit)
+
+    def _note_unit(self, unit: FlatUnit) -> None:
+        for member in unit.members:
+            stand_in = nn.Parameter(
+                torch.empty(member.shape, dtype=unit.shard.dtype, device="meta"),
+                (unit.parameter if member.original is None else member.original).requires_grad,
+            )
+            self.flattened[id(stand_in)] = Flattened(unit, member)
+            for home, name in member.homes:
+                self._stand_ins.setdefault(home, {})[name] = stand_in
+
+
+def accepts(method: Callable[..., Any], keyword: str) -> bool:
+    """Users override `state_dict` and `load_state_dict` without all of their arguments."""
+    options = inspect.signature(method).parameters.values()
+    return any(option.name == keyword or option.kind is option.VAR_KEYWORD for option in options)
 
 
 class Part(NamedTuple):
@@ -32,10 +138,20 @@ class Part(NamedTuple):
 class Models:
     """Looks at the modules only when it is first asked."""
 
-    def __init__(self) -> None:
-        self.adapters: dict[str, ModuleAdapter] = {}
+    def __init__(
+        self, modules: Mapping[str, nn.Module] = {}, walk: Callable[[nn.Module], ModuleTree] = ModuleTree
+    ) -> None:
+        self.modules = modules
+        """By item name."""
+        self._walk, self._trees = walk, dict[int, ModuleTree]()
         self.locator = Locator()
         """Shared, since an optimizer's tensors are laid out as its model's are."""
+
+    def tree(self, module: nn.Module) -> ModuleTree:
+        """A module is walked once, for all the adapters of a call."""
+        if id(module) not in self._trees:
+            self._trees[id(module)] = self._walk(module)
+        return self._trees[id(module)]
 
     def hold(self, identity: Hashable) -> bool:
         """Whether a tensor, given by its `Locator.identity`, is a parameter or buffer of any module."""
@@ -45,8 +161,8 @@ class Models:
         """By `id`, the parts of those parameters that modules hold. Names from several modules say which."""
         wanted = set(map(id, parameters))
         found = [
-            (adapter.name, {key: parts for key, parts in _parts(adapter).items() if key in wanted})
-            for adapter in self.adapters.values()
+            (name, {key: parts for key, parts in _parts(self.tree(module)).items() if key in wanted})
+            for name, module in self.modules.items()
         ]
         everything = {key for _, held in found for key in held}
         for _, held in found:
@@ -69,8 +185,8 @@ class Models:
     @cached_property
     def device(self) -> torch.device:
         """Where the models compute, or this process would."""
-        for adapter in self.adapters.values():
-            for parameter in adapter.module.parameters():
+        for module in self.modules.values():
+            for parameter in module.parameters():
                 if not (parameter.is_cpu or parameter.is_meta):
                     return parameter.device
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -79,7 +195,7 @@ class Models:
     def _by_shape(self) -> dict[Dims, dict[str, torch.Tensor]]:
         """DTensors come first."""
         is_dtensor = self.locator.is_dtensor
-        named = [pair for adapter in self.adapters.values() for pair in adapter.survey.parameters.items()]
+        named = [pair for module in self.modules.values() for pair in self.tree(module).parameters.items()]
         by_shape: dict[Dims, dict[str, torch.Tensor]] = {}
         for name, parameter in sorted(named, key=lambda pair: not is_dtensor(pair[1])):
             if not (is_lazy(parameter) or parameter.is_meta):
@@ -91,17 +207,16 @@ class Models:
         identity = self.locator.identity
         return {
             identity(tensor)
-            for adapter in self.adapters.values()
-            for tensor in (*adapter.survey.parameters.values(), *adapter.module.buffers())
+            for module in self.modules.values()
+            for tensor in (*self.tree(module).parameters.values(), *module.buffers())
         }
 
 
-def _parts(adapter: ModuleAdapter) -> dict[int, list[Part]]:
-    survey = adapter.survey
+def _parts(tree: ModuleTree) -> dict[int, list[Part]]:
     parts: dict[int, list[Part]] = {}
-    for name, parameter in survey.parameters.items():
-        if (flattened := survey.flattened.get(id(parameter))) is None:
-            parts[id(parameter)] = [Part(name, None, survey.replicated.get(id(parameter)))]
+    for name, parameter in tree.parameters.items():
+        if (flattened := tree.flattened.get(id(parameter))) is None:
+            parts[id(parameter)] = [Part(name, None, tree.replicated.get(id(parameter)))]
             continue
         unit, member = flattened
         if member.original is None:

@@ -1,11 +1,9 @@
 """The process's random number generators: Python's, NumPy's, torch's and the devices'."""
 
-from __future__ import annotations
-
 import random
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,12 +13,13 @@ import xxhash
 
 from distckpt.format.index import Sharing
 from distckpt.format.snapshot import ItemSnapshot, SavedItem
-from distckpt.state.adapter import Adapter, Context, Restore
-from distckpt.state.capture import Capture
-from distckpt.state.intake import VALUE, Intake, malformed
-from distckpt.state.reading import whole_value
+from distckpt.state.adapter import VALUE, Adapter, Capture, Context, Restore
+from distckpt.state.saved import whole_value
+from distckpt.state.targets import LoadTargets, malformed
 
 NAME = "rng"
+
+HostState = tuple[Any, Any, torch.Tensor]
 
 
 class RngAdapter(Adapter):
@@ -35,31 +34,52 @@ class RngAdapter(Adapter):
         return capture.snapshot
 
     def prepare(self, saved: SavedItem) -> Restore:
-        intake = Intake(saved, allow_pickle=False)
-        state = whole_value(intake)
+        load = LoadTargets(saved, allow_pickle=False)
+        state = whole_value(load)
         if not isinstance(state, dict) or not isinstance(state.get("torch"), torch.Tensor):
             raise malformed("it lacks torch's random state")
         rank = self.context.rank
-        return intake.finish(partial(_set, state) if rank < saved.world_size else partial(_seed, state, rank))
+        return load.finish(partial(_set, state) if rank < saved.world_size else partial(_seed, state, rank))
+
+
+def host_state() -> HostState:
+    """That of Python's, NumPy's and torch's CPU generators, which datasets and samplers draw from."""
+    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+
+
+def set_host_state(state: HostState) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    torch.set_rng_state(state[2])
 
 
 @contextmanager
-def preserved() -> Iterator[None]:
-    """Whatever is drawn inside, the generators are afterwards as they were before."""
-    state = _get()
+def preserved(generators: Iterable[torch.Generator] = (), *, devices: bool = False) -> Iterator[None]:
+    """Undo what the block draws from the host's generators, from `generators`, and perhaps on devices."""
+    host, on_devices = host_state(), _device_state() if devices else {}
+    states = [(generator, generator.get_state()) for generator in generators]
     try:
         yield
     finally:
-        _set(state)
+        set_host_state(host)
+        _set_device_state(on_devices)
+        for generator, state in states:
+            generator.set_state(state)
+
+
+def xla_seed_kept() -> AbstractContextManager[None]:
+    """Each step that XLA ends advances its seed."""
+    return nullcontext() if (xla := _xla()) is None else xla.seed_kept()
 
 
 def _get() -> dict[str, Any]:
-    version, words, gauss = random.getstate()
-    state = {
-        "python": (version, np.array(words, np.uint32), gauss),
-        "numpy": np.random.get_state(legacy=False),
-        "torch": torch.get_rng_state(),
-    }
+    (version, words, gauss), numpy, cpu = host_state()
+    python = version, np.array(words, np.uint32), gauss
+    return {"python": python, "numpy": numpy, "torch": cpu, **_device_state()}
+
+
+def _device_state() -> dict[str, Any]:
+    state: dict[str, Any] = {}
     kind, devices = _accelerator()
     if devices is not None and getattr(devices, "is_initialized", lambda: True)():
         # A device's generator lives on the host: asking for its state creates no context there.
@@ -76,15 +96,17 @@ def _get() -> dict[str, Any]:
 def _set(state: dict[str, Any]) -> None:
     try:
         version, words, gauss = state["python"]
-        random.setstate((version, tuple(words.tolist()), gauss))
-        np.random.set_state(state["numpy"])
-        torch.set_rng_state(state["torch"])
-        if "devices" in state:
-            _set_devices(**state["devices"])
-        if "xla" in state and (xla := _xla()) is not None:
-            xla.set_seed(*state["xla"])
+        set_host_state(((version, tuple(words.tolist()), gauss), state["numpy"], state["torch"]))
+        _set_device_state(state)
     except (AttributeError, LookupError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise malformed(f"its random state was refused: {error!r:.200}") from error
+
+
+def _set_device_state(state: dict[str, Any]) -> None:
+    if "devices" in state:
+        _set_devices(**state["devices"])
+    if "xla" in state and (xla := _xla()) is not None:
+        xla.set_seed(*state["xla"])
 
 
 def _set_devices(type: str, current: int, states: list[torch.Tensor]) -> None:
@@ -120,6 +142,14 @@ def _accelerator() -> tuple[str | None, Any]:
 def _xla() -> Any:
     if "torch_xla" not in sys.modules:
         return None
-    from distckpt.runtime import xla
+    from distckpt.process import xla
 
     return xla if xla.in_use() else None
+
+
+def seed_rng(seed: bytes) -> None:
+    """Seed the three from 24 bytes. All are Mersenne Twisters, so each needs a part of its own."""
+    random.seed(seed[:8])
+    np.random.seed(np.frombuffer(seed[8:16], "<u4"))
+    # Not torch.manual_seed, which would reseed the accelerators too.
+    torch.default_generator.manual_seed(int.from_bytes(seed[16:24], "little"))

@@ -1,32 +1,22 @@
 """Which boxes of a tensor this rank holds, as views of the live memory."""
 
-from __future__ import annotations
-
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from torch.distributed import get_process_group_ranks
 from torch.nn.parameter import is_lazy
 
-from distckpt.errors import UnsupportedValueError
+from distckpt.errors import concerning
 from distckpt.format.index import Dims, Sharing
+from distckpt.format.memory import Unusable, require_memory, unusable
 from distckpt.format.snapshot import Piece, Shards
 from distckpt.state import torch_private
 from distckpt.state.torch_private import imported
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _PENDING_COLLECTIVE = ("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
-
-
-@dataclass(slots=True)
-class Spread(Shards):
-    """Shards of a tensor that only the ranks together hold, even if this rank has all or none of it."""
-
-
-class Unusable(UnsupportedValueError):
-    """A tensor that can be neither saved nor loaded into. The text follows the tensor's key."""
 
 
 class _Geometry(NamedTuple):
@@ -92,17 +82,18 @@ class Locator:
         elif data.shape == sizes:
             pieces = [Piece(offsets, data)]
         else:
-            raise Unusable(
+            raise unusable(
                 f"is a DTensor whose shard has the shape {tuple(data.shape)} where its placements give "
-                f"{sizes}. For uneven shards, pass shape and stride to DTensor.from_local."
+                f"{sizes}.",
+                "For uneven shards, pass shape and stride to DTensor.from_local.",
             )
-        return Spread(data.dtype, shape, pieces, Sharing.WRAPPED, group)
+        return Shards(data.dtype, shape, pieces, Sharing.WRAPPED, group, spread=True)
 
     def _geometry(self, tensor: Any) -> _Geometry:
         if any(placement.is_partial() for placement in tensor.placements):
-            raise Unusable(
-                "is a DTensor with a Partial placement, whose value no rank holds. "
-                "Redistribute it to Replicate or Shard, or put its to_local() in the state."
+            raise unusable(
+                "is a DTensor with a Partial placement, whose value no rank holds.",
+                "Redistribute it to Replicate or Shard, or put its to_local() in the state.",
             )
         dense(torch_private.local_tensor(tensor))
         (chunk,), mesh = tensor.__create_chunk_list__(), tensor.device_mesh
@@ -117,7 +108,7 @@ def shards_of(tensor: torch.Tensor, sharing: Sharing, key: str = "the tensor") -
     try:
         return resolved(Locator().locate(tensor, sharing))
     except Unusable as problem:
-        raise UnsupportedValueError(f"{key} {problem}") from None
+        raise concerning(key, problem) from None
 
 
 def on_xla(tensor: Any) -> bool:
@@ -125,53 +116,47 @@ def on_xla(tensor: Any) -> bool:
 
 
 def resolved(shards: Shards) -> Shards:
-    """Make the pieces' memory hold their values."""
-    for index, (offsets, data) in enumerate(shards.pieces):
-        if data.is_conj() or data.is_neg():
-            shards.pieces[index] = Piece(offsets, data.resolve_conj().resolve_neg())
-    return shards
+    """The same, with pieces whose memory holds their values."""
+    if not any(data.is_conj() or data.is_neg() for _, data in shards.pieces):
+        return shards
+    pieces = [Piece(offsets, data.resolve_conj().resolve_neg()) for offsets, data in shards.pieces]
+    return msgspec.structs.replace(shards, pieces=pieces)
+
+
+def synchronize(tensors: Iterable[torch.Tensor]) -> None:
+    """Wait for the devices that hold these tensors: helper threads use other streams than training does."""
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+        torch.accelerator.synchronize(device)
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's memory as a plain tensor, if it is safe to read and write."""
     if type(tensor) not in _PLAIN:
         if is_lazy(tensor):
-            raise Unusable("belongs to a lazy module that has no shape yet. Run one forward pass first.")
+            raise unusable("belongs to a lazy module that has no shape yet.", "Run one forward pass first.")
         if on_xla(tensor):
             return tensor
         if isinstance(tensor, pending := imported(*_PENDING_COLLECTIVE)):
             return dense(pending.wait(tensor))
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise Unusable(
-                f"is a {type(tensor).__name__}, a tensor subclass with a memory layout of its own. "
-                "Have its owner's state_dict give plain tensors."
+            raise unusable(
+                f"is a {type(tensor).__name__}, a tensor subclass with a memory layout of its own.",
+                "Have its owner's state_dict give plain tensors.",
             )
         tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
     if on_xla(tensor):
         return tensor  # any view of it would lose its SPMD sharding
-    if tensor.is_meta:
-        raise Unusable(
-            "is on the meta device and has no memory. Call to_empty(device=...) on its module first."
-        )
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else str(tensor.layout)
-        raise Unusable(
-            f"is a {kind} tensor. Have its owner's state_dict give dense tensors, such as indices and values."
+        raise unusable(
+            f"is a {kind} tensor.",
+            "Have its owner's state_dict give dense tensors, such as indices and values.",
         )
-    if count := tensor.numel():
-        if not tensor.is_contiguous():
-            count = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-        needed = (int(tensor.storage_offset()) + count) * tensor.element_size()
-        if (held := tensor.untyped_storage().nbytes()) < needed:
-            raise Unusable(
-                f"needs {needed} bytes and its storage has {held}: it is a view of memory that was freed, as "
-                "FSDP frees gathered parameters. Put the module itself in the state, or clone the tensor "
-                "while it is valid."
-            )
+    require_memory(tensor)
     return tensor.data
 
 
 def _sharded_tensor(tensor: Any) -> Shards:
     pieces = [Piece(tuple(part.metadata.shard_offsets), dense(part.tensor)) for part in tensor.local_shards()]
     group = min(get_process_group_ranks(torch_private.process_group_of(tensor)))
-    return Spread(tensor.dtype, tuple(tensor.size()), pieces, Sharing.WRAPPED, group)
+    return Shards(tensor.dtype, tuple(tensor.size()), pieces, Sharing.WRAPPED, group, spread=True)

@@ -1,7 +1,5 @@
 """Every use of torch's private attributes by the adapters. Each is the same from torch 2.9 on."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -6,12 +6,13 @@ retries passing faults itself, and raises `StorageError` for what remains. Nothi
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
-from distckpt.errors import StorageError
+from distckpt.errors import Code, StorageError
 
 Content = Callable[[], Iterable[bytes | memoryview]]
 """Yields a file's bytes from the start, and is called again for each retry.
@@ -32,6 +33,8 @@ class MissingFileError(StorageError):
 
 class StorageFullError(StorageError):
     """The disk or the quota is full."""
+
+    _code = Code.NO_SPACE
 
 
 class Listing(NamedTuple):
@@ -63,6 +66,12 @@ class Storage(ABC):
 
     on_progress: Callable[[], None] = staticmethod(lambda: None)
     """Called, from any thread, whenever an operation or a part of a long one has succeeded."""
+
+    def reporting_to(self, progress: Callable[[], None]) -> Storage:
+        """The same place, over the same connections, with `progress` as its `on_progress`."""
+        twin = copy.copy(self)
+        twin.on_progress = progress
+        return twin
 
     def threads_for(self, size: int) -> int:
         """How many files to move at once, when they hold `size` bytes together."""

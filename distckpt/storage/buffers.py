@@ -1,7 +1,5 @@
 """Memory for parts in flight, laid out so that each is held once and returned when it is done."""
 
-from __future__ import annotations
-
 import io
 import mmap
 from collections.abc import Awaitable, Callable

@@ -1,7 +1,5 @@
 """Keeping credentials out of everything that users see."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Mapping

@@ -4,8 +4,6 @@ fsspec's own loop will not do: it hands work to a ThreadPoolExecutor, which refu
 interpreter is exiting, and that is when the last background save is still being written.
 """
 
-from __future__ import annotations
-
 import asyncio
 import os
 import selectors

@@ -1,7 +1,5 @@
 """Google Cloud Storage's JSON API, with gcsfs for credentials, endpoints and connections."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping
@@ -27,8 +25,11 @@ _CANCELLED = 499
 class _RefusalError(Exception):
     def __init__(self, status: int, body: bytes) -> None:
         message = body[:200].decode(errors="replace")
-        with suppress(ValueError, KeyError, TypeError):
-            message = json.loads(body)["error"]["message"]
+        self.reason = None
+        with suppress(ValueError, LookupError, TypeError):
+            error = json.loads(body)["error"]
+            message = error["message"]
+            self.reason = error["errors"][0]["reason"]
         super().__init__(f"{message or 'refused'} (HTTP {status})")
         self.status = status
 
@@ -45,7 +46,7 @@ class GCSStorage(ObjectStorage):
     def _judge(self, error: BaseException) -> Fault:
         fault = diagnose(error)
         status = error.status if isinstance(error, _RefusalError) else None
-        token_just_expired = status == 401 and "Invalid Credentials" in fault.reason
+        token_just_expired = status == 401 and getattr(error, "reason", None) == "authError"
         busy = status in BUSY_STATUSES or status == _CANCELLED or token_just_expired
         if (
             busy

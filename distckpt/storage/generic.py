@@ -1,7 +1,5 @@
 """Any other fsspec file system, through the few calls that all of them have."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import threading
@@ -13,7 +11,7 @@ from typing import Any, NamedTuple
 
 import fsspec
 
-from distckpt.storage import temporaries
+from distckpt.storage import posix
 from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span
 from distckpt.storage.remote import BUSY_STATUSES, RemoteStorage, causes
 from distckpt.storage.retry import NO_SAFE_REPLACE, Fault, FaultError, Kind, checked, diagnose
@@ -167,7 +165,7 @@ class FsspecStorage(RemoteStorage):
         move = "cp_file" if self._class.mv is fsspec.AbstractFileSystem.mv else "mv"
 
         def attempt() -> None:
-            temporary = self._full(posixpath.join(directory, temporaries.new_name()))
+            temporary = self._full(posixpath.join(directory, posix.temporary_name()))
             try:
                 self._write(temporary, content, size)
                 self._progress()
@@ -187,7 +185,7 @@ class FsspecStorage(RemoteStorage):
         """Remove the temporary files of killed writers, if that works at the first attempt."""
         with suppress(Exception):
             for name, entry in self._entries(directory).items():
-                if temporaries.is_abandoned(name, _modified(entry)):
+                if posix.is_abandoned(name, _modified(entry)):
                     self._call("rm_file", self._full(posixpath.join(directory, name)))
 
     def duplicate(self, source: str, path: str) -> bool:

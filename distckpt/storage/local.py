@@ -1,7 +1,5 @@
 """A directory in the file system: a disk, NFS, a FUSE mount or Google Drive."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
@@ -9,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import cached_property, partial
 
-from distckpt.storage import drive, posix, temporaries
+from distckpt.storage import drive, posix
 from distckpt.storage.base import TEMPORARY_PREFIX, Content, FileInfo, Listing, Reader, Span
 from distckpt.storage.posix import ABSENT, UNSUPPORTED, ignoring
 from distckpt.storage.retry import NO_SAFE_REPLACE, FaultError, Kind, RetryingStorage, checked, diagnose
@@ -123,12 +121,12 @@ class LocalStorage(RetryingStorage):
                 if name.startswith(TEMPORARY_PREFIX):
                     with suppress(OSError):
                         file = os.path.join(directory, name)
-                        if temporaries.is_abandoned(name, os.lstat(file).st_mtime):
+                        if posix.is_abandoned(name, os.lstat(file).st_mtime):
                             self._unlink(file)
 
     def _publish_by_rename(self, target: str, content: Content, size: int | None) -> bool:
         """False, with nothing created, if there is no rename and no old file to protect."""
-        temporary = os.path.join(os.path.dirname(target), temporaries.new_name())
+        temporary = os.path.join(os.path.dirname(target), posix.temporary_name())
         old = posix.status(target)
         # Created with the old permissions, so that a private file's content is never exposed.
         mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)

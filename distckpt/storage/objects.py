@@ -4,8 +4,6 @@ Requests name the bucket and key directly. That leaves fsspec no listing to cach
 take for a pattern, and keeps the status that tells a missing file from a missing bucket.
 """
 
-from __future__ import annotations
-
 import os
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence

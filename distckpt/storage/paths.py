@@ -1,18 +1,19 @@
 """From what users type to a storage, refusing paths of the wrong kind before anything is written."""
 
-from __future__ import annotations
-
+import inspect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from distckpt.errors import CheckpointPathError
+from distckpt.errors import CheckpointPathError, Code, Failure
 from distckpt.storage import drive
 from distckpt.storage.base import Storage
 from distckpt.storage.credentials import without_credentials
 from distckpt.storage.local import LocalStorage
+
+PathLike = str | os.PathLike[str]
 
 _URL = re.compile(r"((?:[a-z][a-z0-9+._-]*::)*[a-z][a-z0-9+._-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 # Path drops a URL's second slash, and resolve() or abspath() then put a directory before it.
@@ -20,6 +21,7 @@ _MANGLED = re.compile(
     r"(?:.*/)?(s3a?|gs|gcs|abfss?|adl|az|(?:web)?hdfs|hf|oci|oss|smb|ssh|s?ftp|https?|memory|file):/(.*)",
     re.IGNORECASE | re.DOTALL,
 )
+_ALIASES = {"s3a": "s3", "gcs": "gs"}
 _NOT_TEXT = re.compile(r"[\ud800-\udfff]")
 _WEIGHTS = re.compile(
     r"(.+?)\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|npz|npy|h5|onnx|gguf|msgpack|(?:pth|pt)\.tar)",
@@ -27,9 +29,29 @@ _WEIGHTS = re.compile(
 )
 
 
-def open_directory(location: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Storage:
+def open_directory(location: PathLike, options: Mapping[str, Any] | None = None) -> Storage:
     """The storage for a local path or an fsspec URL. Creates nothing and contacts nothing."""
     return _open(*_parse(location), options)
+
+
+def open_directories(locations: Sequence[PathLike], options: Mapping[str, Any] | None) -> list[Storage]:
+    """Give each place the options that are meant for it, and no other service's keys or endpoint."""
+    protocols = [_protocol(open_directory(location)) for location in locations]
+    remote = {protocol for protocol in protocols if protocol}
+    options = options or {}
+    by_protocol = {_ALIASES.get(name, name): value for name, value in options.items()}
+    if not (remote & by_protocol.keys() and all(isinstance(each, Mapping) for each in options.values())):
+        takers = {protocol for protocol in remote if len(remote) == 1 or _takes(protocol, options)}
+        if options and len(remote) > 1 and len(takers) != 1:
+            example = ", ".join(f"{protocol!r}: {{...}}" for protocol in protocols)
+            raise ValueError(
+                "storage_options could be meant for the root or for the mirror, which are different kinds "
+                f"of storage. Give them by protocol: storage_options={{{example}}}."
+            )
+        by_protocol = dict.fromkeys(takers, options)
+    return [
+        open_directory(each, by_protocol.get(kind)) for each, kind in zip(locations, protocols, strict=True)
+    ]
 
 
 def require_directory(storage: Storage, *, for_writing: bool) -> None:
@@ -48,14 +70,17 @@ def require_directory(storage: Storage, *, for_writing: bool) -> None:
             f"Use one such as {_directory_beside(file)}{url[len(file) :]}."
         )
     if for_writing and _WEIGHTS.fullmatch(url.rpartition("/")[2]) and not storage.exists():
-        raise CheckpointPathError(
-            f"{url} is named like a file, but checkpoints need a directory. "
-            f"Use one such as {_directory_beside(url)}, or write a single file with distckpt.save_file."
-        )
+        use = f"Use one such as {_directory_beside(url)}"
+        raise Failure(
+            Code.BAD_PATH,
+            f"{url} is named like a file, but checkpoints need a directory.",
+            f"{use}, or write a single file with distckpt.save_file.",
+            f"{use}.",
+        ).error()
 
 
 def open_file(
-    location: str | os.PathLike[str], options: Mapping[str, Any] | None = None, *, for_writing: bool
+    location: PathLike, options: Mapping[str, Any] | None = None, *, for_writing: bool
 ) -> tuple[Storage, str]:
     """The storage of a file's directory, and the file's name. Creates nothing."""
     protocol, path = _parse(location)
@@ -82,7 +107,7 @@ def open_file(
     return _open(protocol, parent or "/", options), name
 
 
-def _parse(location: str | os.PathLike[str]) -> tuple[str, str]:
+def _parse(location: PathLike) -> tuple[str, str]:
     """Split into a protocol, empty for local files, and a path with no trailing slash."""
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(text, str):
@@ -142,3 +167,17 @@ def _directory_beside(file: str) -> str:
     parent, _, name = file.rpartition("/")
     weights = _WEIGHTS.fullmatch(name)
     return f"{parent}/{weights[1] if weights else name}-checkpoints"
+
+
+def _protocol(storage: Storage) -> str:
+    """Empty for a local directory."""
+    protocol, found, _ = storage.url().partition("://")
+    return _ALIASES.get(protocol, protocol) if found else ""
+
+
+def _takes(protocol: str, options: Mapping[str, Any]) -> bool:
+    import fsspec  # slow, and local roots do without it
+
+    classes = fsspec.get_filesystem_class(protocol).__mro__
+    constructors = [inspect.signature(vars(each)["__init__"]) for each in classes if "__init__" in vars(each)]
+    return options.keys() <= {name for each in constructors for name in each.parameters}

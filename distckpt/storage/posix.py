@@ -1,15 +1,20 @@
 """Single attempts at file operations, asking as little of the file system as they can."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import functools
 import os
+import re
+import socket
 import stat
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
+import xxhash
+
+from distckpt.storage.base import TEMPORARY_PREFIX
 from distckpt.storage.retry import FaultError, Kind
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
@@ -19,6 +24,13 @@ _GATHER_BELOW = 64 << 10
 _GATHER_UP_TO = 512 << 10
 _WRITE_BACK_EVERY = 16 << 20
 _SYNC_FILE_RANGE_WRITE = 2
+
+
+SILENT_SECONDS = 3600
+"""How long a file must stay unchanged before its writer counts as dead, where we cannot ask."""
+
+
+_TEMPORARY = re.compile(re.escape(TEMPORARY_PREFIX) + r"([0-9a-f]{16})-([0-9]{1,9})-[0-9a-f]{16}")
 
 
 @contextmanager
@@ -152,3 +164,33 @@ def unseen(path: str, reason: str) -> FaultError:
         with suppress(OSError):
             os.scandir(directory).close()
     return FaultError(Kind.UNSEEN, reason)
+
+
+def temporary_name() -> str:
+    """A name for `publish` to write under, which tells whose file it is."""
+    return f"{TEMPORARY_PREFIX}{_process_table()}-{os.getpid()}-{os.urandom(8).hex()}"
+
+
+def is_abandoned(name: str, modified: float | None) -> bool:
+    """Whether this is a temporary file whose writer has ended, or has long been silent."""
+    if (writer := _TEMPORARY.fullmatch(name)) is None:
+        return False
+    if modified is not None and time.time() - modified > SILENT_SECONDS:
+        return True
+    return writer[1] == _process_table() and not _is_running(int(writer[2]))
+
+
+def _process_table() -> str:
+    """The same wherever process ids mean the same. Machines and containers may share a host name."""
+    facts = [socket.gethostname()]
+    with suppress(OSError):
+        facts += Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")
+    return xxhash.xxh3_64_hexdigest(repr(facts).encode())
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)  # another user's process refuses
+    return True

@@ -1,7 +1,5 @@
 """What all storages behind a URL share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

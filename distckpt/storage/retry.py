@@ -1,7 +1,5 @@
 """Which faults pass, how long to wait for that, and what to say about those that stay."""
 
-from __future__ import annotations
-
 import errno
 import logging
 import os
@@ -12,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import tenacity
 
-from distckpt.errors import CheckpointError, CheckpointPathError, StorageError
+from distckpt.errors import CheckpointError, CheckpointPathError, Failure, StorageError
 from distckpt.storage.base import Content, MissingFileError, Storage, StorageFullError
 
 T = TypeVar("T")
@@ -146,7 +144,7 @@ class RetryingStorage(Storage):
             reason += f" (tried {ATTEMPTS} times)"
         missing = kind in (Kind.MISSING, Kind.UNSEEN) and verb == "read"
         raised = MissingFileError if missing else StorageFullError if kind is Kind.FULL else StorageError
-        failure = raised(f"could not {verb} {url}: {reason}")
+        failure = Failure(raised._code, f"could not {verb} {url}: {reason}", names_action=True).error(raised)
         failure.__cause__ = self._cause(error)
         return failure
 

@@ -1,7 +1,5 @@
 """S3 and its look-alikes, through s3fs."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial

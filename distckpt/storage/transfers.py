@@ -1,7 +1,5 @@
 """Requests in flight: how much memory they may hold, and reading ahead within that."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Choosing the backend for a URL. Importing fsspec is slow, so local paths never come here."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any

@@ -136,7 +136,7 @@ def test_an_iteration_under_way_follows_a_rollback(tmp_path):
 def drop_the_loader():
     from accelerate.data_loader import prepare_data_loader
 
-    from distckpt.state.accelerate_position import Position
+    from distckpt.state.accelerate.position import Position
 
     gc.disable()
     jobs.accelerator_on_cpu()

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from distckpt import CheckpointManager
-from distckpt.catalog.directory import Draft
 from distckpt.format.manifest import checksum
+from distckpt.run.commit import Draft
 from distckpt.storage import open_directory
 
 REPOSITORY = Path(__file__).parents[2]

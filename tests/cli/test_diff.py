@@ -5,7 +5,7 @@ import torch
 
 from distckpt import PerRank, read
 from distckpt.cli import distance
-from distckpt.format.dtypes import DTYPES
+from distckpt.format.datafile import DTYPES
 from tests.cli.support import at, data_file, flip, save
 from tests.support.ranks import run_ranks
 

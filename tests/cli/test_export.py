@@ -17,8 +17,9 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from distckpt import read
 from distckpt.cli import main
-from distckpt.convert import export_files, export_source
-from distckpt.format.dtypes import DTYPES
+from distckpt.convert.export import files as export_files
+from distckpt.convert.export import source as export_source
+from distckpt.format.datafile import DTYPES
 from distckpt.format.reader import CheckpointReader
 from distckpt.storage import posix
 from distckpt.storage.local import LocalStorage

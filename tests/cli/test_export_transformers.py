@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from distckpt import CheckpointManager
-from distckpt.convert import export_files
+from distckpt.convert.export import files as export_files
 from tests.cli.support import save
 from tests.support.models import wrap
 from tests.support.ranks import run_ranks

@@ -7,8 +7,8 @@ import torch
 
 import distckpt
 from distckpt import CheckpointManager
-from distckpt.catalog.directory import delete
 from distckpt.cli import pruning
+from distckpt.run.commit import delete
 from tests.cli.support import at, begin_save, contents, data_file, flip, make_newer, run_of, steps_in
 from tests.support.ranks import FORK
 from tests.support.stores import intercept, refusal

@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 
-from distckpt.catalog.directory import delete
 from distckpt.cli import verifying
-from distckpt.format.blocks import BLOCK
+from distckpt.format.datafile import BLOCK
+from distckpt.run.commit import delete
 from tests.cli.support import at, begin_save, data_file, flip, flip_tensor, make_newer, run_of, save
 from tests.support.stores import intercept, refusal
 

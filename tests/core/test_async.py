@@ -10,8 +10,7 @@ import torch
 
 import distckpt
 from distckpt import CheckpointManager, StorageError
-from distckpt.format.snapshot import Piece
-from distckpt.format.staging import Stage, pack
+from distckpt.saving.staging import Stage, pack
 from tests.core.helpers import fails, names, raiser, steps
 from tests.core.test_coordination import on_data_writes
 from tests.support.models import assert_same, build, train, whole
@@ -124,9 +123,8 @@ distckpt.CheckpointManager(sys.argv[1], {"x": {"w": torch.ones(3)}}, async_save=
 def test_replicas_copy_only_their_share(tmp_path):
     def rank_main(rank):
         copied, copy = [], Stage.copy
-        Stage.copy = lambda self, lists: (
-            copied.extend(p.data.nbytes for each in lists for p in each),
-            copy(self, lists),
+        Stage.copy = lambda self, tensors: (
+            copied.extend(each.nbytes for each in tensors) or copy(self, tensors)
         )
         model = torch.nn.parallel.DistributedDataParallel(
             torch.nn.Sequential(*(torch.nn.Linear(500, 500) for _ in "abcd"))
@@ -145,12 +143,11 @@ def test_the_host_buffer_is_reused_until_the_state_changes_shape(device):
     stage = Stage()
 
     def staged(*tensors):
-        pieces = [Piece((), tensor.to(device)) for tensor in tensors]
-        stage.copy([pieces])
-        for piece, tensor in zip(pieces, tensors, strict=True):
-            assert_same(piece.data, tensor)
-            assert device == "cpu" or piece.data.is_pinned() or not tensor.numel()
-        return [piece.data.data_ptr() for piece in pieces]
+        copies = stage.copy([tensor.to(device) for tensor in tensors])
+        for copy, tensor in zip(copies, tensors, strict=True):
+            assert_same(copy, tensor)
+            assert device == "cpu" or copy.is_pinned() or not tensor.numel()
+        return [copy.data_ptr() for copy in copies]
 
     def state():
         return torch.rand(3, 5).t(), torch.rand(1) > 0.5, torch.rand(()).double(), torch.empty(0, 2)
@@ -162,10 +159,9 @@ def test_the_host_buffer_is_reused_until_the_state_changes_shape(device):
 def test_a_growing_tensor_does_not_move_the_others_in_the_host_buffer():
     stage, addresses = Stage(), set()
     for length in range(1, 200, 20):
-        pieces = [Piece((), torch.ones(100_000)), Piece((), torch.arange(length))]
-        stage.copy([pieces])
-        assert pieces[1].data.tolist() == list(range(length))
-        addresses.add(pieces[0].data.data_ptr())
+        fixed, growing = stage.copy([torch.ones(100_000), torch.arange(length)])
+        assert growing.tolist() == list(range(length))
+        addresses.add(fixed.data_ptr())
     assert len(addresses) == 1
 
 

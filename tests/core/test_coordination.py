@@ -193,7 +193,7 @@ def test_a_rank_that_dies_while_its_shards_are_gathered_is_named(tmp_path):
     def rank_main(rank):
         with CheckpointManager(tmp_path, large_state(rank), format="full", timeout=SHORT) as manager:
             if rank == 1:
-                distckpt.transfer.gathering.Gathering._send = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+                distckpt.saving.gathering._send = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
             manager.save(1)
 
     outcomes = try_ranks(3, rank_main)
@@ -305,7 +305,7 @@ def test_ranks_that_met_through_a_file_can_checkpoint(tmp_path):
 
 
 def test_a_long_wait_for_absent_ranks_is_explained_before_it_times_out(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(distckpt.runtime.mailboxes, "REMIND_AFTER_SECONDS", 0.05)
+    monkeypatch.setattr(distckpt.comm.store, "REMIND_AFTER_SECONDS", 0.05)
 
     def rank_main(rank):
         if rank == 0:

@@ -13,12 +13,12 @@ from safetensors.torch import load_file
 
 import distckpt
 from distckpt import CheckpointManager
-from distckpt.catalog.finding import find
 from distckpt.format import writer
-from distckpt.format.dtypes import DTYPES
+from distckpt.format.datafile import DTYPES
 from distckpt.format.index import Box, tiles
 from distckpt.format.memory import runs
 from distckpt.format.reader import CheckpointReader
+from distckpt.loading.selection import find
 from distckpt.storage import open_directory
 from tests.core.helpers import raiser
 from tests.support.models import assert_same, build, train, whole

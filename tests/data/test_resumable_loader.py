@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, get_worker_info
 
 from distckpt.errors import StateMismatchError
-from distckpt.state import loader_resumable
-from distckpt.state.loader_resumable import ResumableLoader
+from distckpt.state.loaders import resumable as loader_resumable
+from distckpt.state.loaders.resumable import ResumableLoader
 from tests.data.datasets import Noisy, Stream, draws, seed_everything
 from tests.support.ranks import run_ranks
 

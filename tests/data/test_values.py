@@ -20,8 +20,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from distckpt.errors import CheckpointError, CorruptCheckpointError, UnsupportedValueError
-from distckpt.format.values import decode, encode
-from distckpt.format.values_types import MAX_DEPTH, TORCH_DTYPES
+from distckpt.format.values.decoder import decode
+from distckpt.format.values.encoder import encode
+from distckpt.format.values.types import MAX_DEPTH, TORCH_DTYPES
 from tests.data.support import assert_same, sample_values, values
 
 Point = collections.namedtuple("Point", "x y")
@@ -166,7 +167,7 @@ def test_gaps_in_a_structured_array_are_stored_as_zeros():
 @pytest.mark.slow
 def test_sets_are_encoded_alike_under_any_hash_seed():
     value = "{frozenset('abcdefgh'): {*'ijklmnop', b'q', None, ('r', frozenset('stu'))}}"
-    code = f"from distckpt.format.values import encode; print(encode({value}, '', None, allow_pickle=False))"
+    code = f"from distckpt.format.values.encoder import encode; print(encode({value}, '', None, allow_pickle=False))"
     seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     root = pathlib.Path(__file__).parents[2]
     printed = subprocess.check_output(

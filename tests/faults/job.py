@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from distckpt import CheckpointManager
-from distckpt.catalog.entries import Condition, examine
-from distckpt.catalog.finding import survey
+from distckpt.run.catalog import Condition, examine
+from distckpt.run.history import survey
 from distckpt.storage import open_directory
 
 FORMATS = ("full", "sharded")

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 
 import distckpt
 from distckpt import CheckpointError
-from distckpt.catalog.entries import Marker
-from distckpt.format.blocks import Part
+from distckpt.format.datafile import Part
 from distckpt.format.index import Box, Index, tiles
 from distckpt.format.manifest import parse, read_manifest
+from distckpt.run.catalog import Marker
 from tests.faults.forging import Forgery, as_bytes, sealed
 from tests.faults.job import fill
 from tests.support.models import assert_same, build

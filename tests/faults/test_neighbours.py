@@ -8,8 +8,8 @@ import pytest
 
 import distckpt
 from distckpt import CheckpointNotFoundError, StepConflictError, StorageError
-from distckpt.catalog import pruning
-from distckpt.catalog.entries import Catalog
+from distckpt.run import pruning
+from distckpt.run.catalog import Catalog
 from distckpt.storage import open_directory, posix
 from tests.faults.job import Job, damaged_in, files_in, fill, leftovers, resumed
 from tests.faults.operations import CHANGES, READS, At, watching

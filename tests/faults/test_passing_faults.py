@@ -11,7 +11,7 @@ import pytest
 
 import distckpt
 from distckpt import StorageError
-from distckpt.catalog import directory
+from distckpt.run import commit as directory
 from tests.faults.job import FORMATS, Job, files_in, fill, leftovers, resumed
 from tests.faults.operations import READS, WRITES, failing, watching
 from tests.support.ranks import run_ranks

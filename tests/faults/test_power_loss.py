@@ -11,10 +11,10 @@ import pytest
 import torch.distributed as dist
 
 import distckpt
-from distckpt.catalog import pruning
-from distckpt.catalog.entries import Catalog, markers_in
-from distckpt.catalog.timeline import Timeline
-from distckpt.policy.retention import Retention
+from distckpt.run import pruning
+from distckpt.run.catalog import Catalog, markers_in
+from distckpt.run.history import Timeline
+from distckpt.run.retention import Retention
 from distckpt.storage import open_directory
 from tests.faults.job import FORMATS, Job, damaged_in
 from tests.faults.operations import At, in_a_fork, watching
@@ -234,8 +234,10 @@ def test_a_power_cut_after_a_kill_and_a_prune_loses_nothing(top):
         with pytest.MonkeyPatch.context() as patch:
             record(patch, top, log)
             (catalog := Catalog(open_directory(root, None))).survey()
-            doomed = pruning.expired(catalog, Retention(1), lambda c=catalog: Timeline(c.entries.values()))
-            pruning.remove(catalog, doomed + pruning.abandoned(catalog, 2))
+            doomed = pruning.plan(
+                catalog, Retention(1), lambda c=catalog: Timeline(c.entries.values())
+            ).doomed
+            pruning.remove(catalog, doomed)
         assert len(os.listdir(root)) == 1
         assert first_loss(events_in(log), inspector, start) is None
         shutil.rmtree(root)

@@ -7,7 +7,7 @@ import torch
 
 import distckpt
 from distckpt import CheckpointPathError
-from distckpt.transfer import relay
+from distckpt.comm import transport
 from tests.faults.job import Job, Model, files_in, fill, resumed
 from tests.support.models import assert_same, build, train, whole
 from tests.support.ranks import run_ranks
@@ -85,7 +85,7 @@ def test_damage_to_what_only_rank_1_reads_makes_both_fall_back(tmp_path):
                 needle = torch.full((4,), 21.0).numpy().tobytes()
                 for path in tmp_path.glob("node-0/run/step-00000002/**/*.safetensors"):
                     path.write_bytes(path.read_bytes().replace(needle, bytes(16), 1))
-            relay.LARGEST_VALUE = 300_001  # so that blocks and requests do not line up
+            transport.LARGEST_FETCH = 300_001  # so that blocks and requests do not line up
             return manager.resume(), state["own"]["value"].unique().tolist()
 
     assert on_two_nodes(tmp_path, run) == [(1, [10]), (1, [11])]

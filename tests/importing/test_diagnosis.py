@@ -9,8 +9,8 @@ import torch.distributed.checkpoint as dcp
 
 import distckpt
 from distckpt import CheckpointError, CorruptCheckpointError, UnsupportedValueError
-from distckpt.convert.foreign import diagnose
-from distckpt.convert.importing import import_checkpoint
+from distckpt.convert.foreign.diagnosis import diagnose
+from distckpt.convert.foreign.importing import import_checkpoint
 from tests.importing.sources import ALL, WEIGHTS, dcp_folder, safetensors_file, shard_folder, torch_file
 from tests.support.models import assert_same
 

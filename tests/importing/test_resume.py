@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import distckpt
 from distckpt import CheckpointManager, StateMismatchError
-from distckpt.convert.importing import import_checkpoint
+from distckpt.convert.foreign.importing import import_checkpoint
 from tests.importing.sources import dcp_folder
 from tests.support.models import Net, assert_same, build, seed_all, train, whole
 from tests.support.ranks import run_alone, run_ranks
@@ -235,8 +235,8 @@ def test_a_trainer_folder_goes_on_identically(tmp_path, sealed):
 
 
 def test_a_sharded_model_folder_keeps_its_weights_and_its_config(tmp_path):
-    from distckpt.catalog.finding import find
     from distckpt.format.reader import CheckpointReader
+    from distckpt.loading.selection import find
     from distckpt.storage import open_directory
     from tests.trainer.runs import tiny_model
 

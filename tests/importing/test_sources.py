@@ -13,8 +13,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import distckpt
 from distckpt import CheckpointNotFoundError, CheckpointPathError, StepConflictError, UnsupportedValueError
-from distckpt.convert.foreign import diagnose
-from distckpt.convert.importing import import_checkpoint
+from distckpt.convert.foreign.diagnosis import diagnose
+from distckpt.convert.foreign.importing import import_checkpoint
 from tests.importing.sources import ALL, WEIGHTS, Trap, dcp_folder, torch_file
 from tests.support.models import assert_same
 from tests.support.ranks import run_ranks

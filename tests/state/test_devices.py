@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch import nn, optim
 
-from distckpt.state import adapt, rng
+from distckpt.state import rng
 from distckpt.state.models import Models
+from distckpt.state.registry import adapt
 from tests.state.harness import build, on
 from tests.state.test_saved_items import ALONE, as_saved, fill
 from tests.support.models import train

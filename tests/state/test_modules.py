@@ -9,8 +9,8 @@ from torch import nn
 
 import distckpt
 from distckpt import CheckpointManager, StateMismatchError
-from distckpt.state import adapt
 from distckpt.state.adapter import Context
+from distckpt.state.registry import adapt
 from tests.state.harness import FORMATS, build, check_resume, load, on, save
 from tests.support.models import Net, assert_same, seed_all, train, whole
 

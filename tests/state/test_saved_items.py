@@ -8,11 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from distckpt.convert.foreign.snapshots import module_snapshot, optimizer_snapshot
 from distckpt.errors import CheckpointError
 from distckpt.format.snapshot import SavedItem, TensorSpec
-from distckpt.state import adapt, module_snapshot, optimizer_snapshot, rebuild
 from distckpt.state.adapter import Context
-from distckpt.state.flat_parameters import boxes
+from distckpt.state.fsdp1 import boxes
+from distckpt.state.registry import adapt
+from distckpt.state.saved import rebuild
 from tests.support.models import assert_same, build, train, whole
 
 ALONE = Context(0, 1, False)

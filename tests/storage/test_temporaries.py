@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from distckpt.storage import open_directory, temporaries
+from distckpt.storage import open_directory, posix
 from tests.storage.test_generic import Server
 from tests.support.ranks import run_alone, try_ranks
 
@@ -54,6 +54,6 @@ def test_another_machines_file_goes_only_after_a_long_silence(folder, tmp_path, 
     folder.publish("file", lambda: [b"data"])
     assert theirs.exists()
     for file in (theirs, users):
-        os.utime(file, (time.time() - temporaries.SILENT_SECONDS - 1,) * 2)
+        os.utime(file, (time.time() - posix.SILENT_SECONDS - 1,) * 2)
     folder.publish("file", lambda: [b"data"])
     assert sorted(os.listdir(tmp_path)) == [users.name, "file"]

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 
 import distckpt
 from distckpt import CheckpointManager, CheckpointPathError, StorageError
-from distckpt.catalog import probe
+from distckpt.run import probe
 from distckpt.storage import open_directory
 from tests.storage import proxy as faults
 from tests.storage.helpers import MIB, get, on

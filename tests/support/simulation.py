@@ -1,142 +1,119 @@
-"""Many ranks in one process: their messages go through the real planning, writing and commit code."""
+"""Many ranks as threads of one process, each with a manager of its own and a store in memory between them."""
 
 import os
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import pytest
 import torch
-from msgspec.msgpack import decode, encode
+import torch.distributed as dist
 
-from distckpt.catalog.finding import find
-from distckpt.format import inventory
+import distckpt
+from distckpt.api import manager
+from distckpt.comm.group import Group
 from distckpt.format.index import Sharing
-from distckpt.format.manifest import FileEntry, part_name
-from distckpt.format.placement import Duty, Inventory, Placement
-from distckpt.format.reader import CheckpointReader
 from distckpt.format.snapshot import Field, ItemSnapshot, Piece, Shards
-from distckpt.format.writer import FILE_BYTES, CheckpointWriter
-from distckpt.history import History, new_save_id
-from distckpt.policy.retention import Retention
-from distckpt.runtime.collector import collector_paused
-from distckpt.storage import open_directory
+from distckpt.run.coordinator import Coordinator
+from distckpt.saving.ownership import Ownership
+from distckpt.state import registry
+from distckpt.state.adapter import Adapter, Restore
 
 
-def llama_70b():
-    """The shapes of its parameters, by name."""
+def llama_70b(layers=8):
+    """The names and rows of its parameters, for some of its 80 layers. A row has one element."""
     width, inner, shared, words = 8192, 28672, 1024, 128256
-    layer = {"q": (width, width), "k": (shared, width), "v": (shared, width), "o": (width, width)}
-    layer |= {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
-    layer |= {"attention_norm": (width,), "mlp_norm": (width,)}
-    layers = {f"layers.{at}.{name}.weight": shape for at in range(80) for name, shape in layer.items()}
-    return {
-        "embedding.weight": (words, width),
-        **layers,
-        "norm.weight": (width,),
-        "head.weight": (words, width),
-    }
+    layer = {"q": width, "k": shared, "v": shared, "o": width, "gate": inner, "up": inner, "down": width}
+    layer |= {"attention_norm": width, "mlp_norm": width}
+    rows = {f"layers.{at}.{name}.weight": count for at in range(layers) for name, count in layer.items()}
+    rows = {"embedding.weight": words, **rows, "norm.weight": width, "head.weight": words}
+    return {name: (count, 1) for name, count in rows.items()}
 
 
-def rows_of(shape, rank, ranks, device="cpu"):
+def rows_of(shape, rank, ranks):
     """A rank's rows, cut as FSDP2 cuts them. Each holds its own number."""
     count = -(-shape[0] // ranks)
     first, last = min(rank * count, shape[0]), min((rank + 1) * count, shape[0])
-    if device == "meta":
-        return Piece((first, *[0] * (len(shape) - 1)), torch.empty(last - first, *shape[1:], device=device))
     numbers = torch.arange(first, last, dtype=torch.float32).view(-1, *[1] * (len(shape) - 1))
-    return Piece((first, *[0] * (len(shape) - 1)), numbers.expand(-1, *shape[1:]).contiguous())
+    return Piece((first, *[0] * (len(shape) - 1)), numbers.expand(-1, *shape[1:]))
+
+
+class Sharded(Adapter):
+    """An item of one rank's rows. A DTensor would need a process for each rank."""
+
+    def __init__(self, shapes, pieces):
+        self.shapes, self.pieces = shapes, pieces
+
+    def capture(self):
+        fields = {key: Field({"tensor": key}, Sharing.WRAPPED) for key in self.shapes}
+        tensors = {
+            key: Shards(torch.float32, shape, [self.pieces[shape]], Sharing.WRAPPED, spread=True)
+            for key, shape in self.shapes.items()
+        }
+        return ItemSnapshot("module", fields, tensors)
+
+    def prepare(self, saved):
+        return Restore({key: [self.pieces[shape]] for key, shape in self.shapes.items()}, lambda: None)
+
+
+def claim_sharded(patch):
+    claim = lambda name, obj, context, models: obj if isinstance(obj, Sharded) else None  # noqa: E731
+    patch.setattr(registry, "_KINDS", [claim, *registry._KINDS])
 
 
 class Job:
-    """A model with AdamW. Only the data of the first layer's weights is real; other files are holes."""
+    """One save of a model with AdamW. `seconds` has the CPU time of rank 0's planning and commit."""
 
-    def __init__(self, root, shapes, ranks):
-        self.storage, self.ranks, self.step = open_directory(root), ranks, 0
-        self.name = f"{ranks} simulated ranks"
-        self.history = History(self.storage, Retention(keep_last=1), 600, None)
-        self.layer = {key: shape for key, shape in shapes.items() if key.startswith("layers.0.")}
-        moments = {
-            f"{key}.{slot}": shape for key, shape in shapes.items() for slot in ("exp_avg", "exp_avg_sq")
-        }
-        self.items = {"model": shapes, "optimizer": moments}
-        snapshot = {
-            name: ItemSnapshot("value", {key: Field({"tensor": key}, Sharing.WRAPPED) for key in keys})
-            for name, keys in self.items.items()
-        }
-        self.values = [inventory.values(snapshot)] * ranks
-        self.offers = [
-            encode(inventory.inventory(self.tensors(rank, self.items, "meta"))) for rank in range(ranks)
-        ]
+    def __init__(self, root, shapes, ranks, moments=("exp_avg", "exp_avg_sq")):
+        self.root, self.shapes, self.ranks, self.seconds = root, shapes, ranks, Counter()
+        store, own = dist.HashStore(), threading.local()
 
-    def tensors(self, rank, items, device):
-        pieces = {shape: [rows_of(shape, rank, self.ranks, device)] for shape in set(items["model"].values())}
-        shards = {
-            shape: Shards(torch.float32, shape, each, Sharing.WRAPPED) for shape, each in pieces.items()
-        }
-        return {name: {key: shards[shape] for key, shape in shapes.items()} for name, shapes in items.items()}
+        def rank_main(rank):
+            own.rank = rank
+            pieces = {shape: rows_of(shape, rank, ranks) for shape in set(shapes.values())}
+            optimizer = {f"{key}.{moment}": shape for key, shape in shapes.items() for moment in moments}
+            state = {"model": Sharded(shapes, pieces), "optimizer": Sharded(optimizer, pieces)}
+            with distckpt.CheckpointManager(root, state, format="sharded") as each:
+                return each.save(1)
 
-    @collector_paused()  # as `save` is
-    def plan(self):
-        inventories = [decode(offer, type=Inventory) for offer in self.offers]
-        self.placement, duties = Placement(self.ranks, balance=True).extended(inventories)
-        self.duties = [encode(each) for each in duties]
-        self.index = self.placement.index(self.values, gathered=False)
+        with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(ranks) as threads:
+            claim_sharded(patch)
+            patch.setattr(manager, "find_group", lambda *_: Group(own.rank, ranks, store))
+            self.time(patch, Ownership, "extended", "planning")
+            self.time(patch, Ownership, "index", "planning")
+            self.time(patch, Coordinator, "commit", "commit")
+            self.checkpoint, *_ = threads.map(rank_main, range(ranks))
 
-    def pretend_to_write(self):
-        self.step += 1
-        self.draft = self.history.begin(self.step, 0, new_save_id())
-        self.draft.create(self.items)
-        self.files = []
-        for rank in range(self.ranks):
-            duties = decode(self.duties[rank], type=list[Duty]) if rank < 4 else []
-            duties = [self.within_layer(duty) for duty in duties if duty.item == "model"]
-            self.files += self.writer(rank).write(
-                inventory.owned(self.tensors(rank, {"model": self.layer}, "cpu"), duties) if duties else {}
-            )
-            # As many files, and as large, as a real rank would write.
-            size = -(-self.placement.size_bytes // self.ranks)
-            count = -(-size // FILE_BYTES) + 1
-            for number in range(count):
-                self.hole(
-                    f"optimizer/{rank:05d}-{number:04d}-{self.draft.save_id}.safetensors", -(-size // count)
-                )
-            if not duties:
-                self.hole(part_name(rank, self.draft.save_id), 300 * len(self.items["model"]), "0" * 16)
+    def time(self, patch, owner, method, work):
+        def timed(*args, real=getattr(owner, method), **options):  # noqa: B008
+            start = time.thread_time()
+            result = real(*args, **options)
+            self.seconds[work] += time.thread_time() - start
+            return result
 
-    def within_layer(self, duty):
-        return Duty(duty.item, duty.offsets, encode([pair for pair in duty.names() if pair[0] in self.layer]))
-
-    def hole(self, path, size, checksum=None):
-        with open(self.storage.url(f"{self.draft.name}/{path}"), "wb") as file:
-            file.truncate(size)
-        self.files.append(FileEntry(path, size, checksum))
-
-    def writer(self, rank):
-        return CheckpointWriter(self.storage, self.draft.name, self.draft.save_id, rank)
-
-    def commit(self):
-        files = [*self.files, self.writer(0).write_index(self.index)]
-        self.entry = self.history.commit(self.draft, self.step, {}, "sharded", self.ranks, files)
+        patch.setattr(owner, method, timed)
 
     def document_sizes(self):
-        names = {"manifest": "manifest.json", "index": f"index-{self.draft.save_id}.json"}
-        return {name: os.path.getsize(f"{self.entry.url}/{path}") for name, path in names.items()}
+        directory = Path(self.checkpoint.path)
+        return {name: next(directory.glob(f"{name}*.json")).stat().st_size for name in ("manifest", "index")}
 
-    def load_one_layer(self, rank=1):
+    def load_one_tensor(self, rank=1):
         """As a rank of a slightly smaller job. Returns the bytes that it needs and those that it reads."""
-        ranks = self.ranks - self.ranks // 42
-        expected = {key: rows_of(shape, rank, ranks) for key, shape in self.layer.items()}
-        targets = {key: [Piece(offsets, torch.zeros_like(data))] for key, (offsets, data) in expected.items()}
-        reader = CheckpointReader(find(self.storage).open())
-        reader.item("model")
-        read, preadv = [], os.preadv
+        key = next(key for key in self.shapes if key.startswith("layers.0."))
+        shape = self.shapes[key]
+        offsets, expected = rows_of(shape, rank, self.ranks - self.ranks // 42)
+        piece, read, preadv = Piece(offsets, torch.zeros(expected.shape)), [], os.preadv
 
         def counting(descriptor, *arguments):
             count = preadv(descriptor, *arguments)
             read.append(count * os.readlink(f"/proc/self/fd/{descriptor}").endswith(".safetensors"))
             return count
 
-        os.preadv = counting
-        try:
-            reader.fill({"model": targets})
-        finally:
-            os.preadv = preadv
-        assert all(torch.equal(targets[key][0].data, piece.data) for key, piece in expected.items())
-        return sum(piece.data.nbytes for piece in expected.values()), sum(read)
+        with pytest.MonkeyPatch.context() as patch:
+            claim_sharded(patch)
+            patch.setattr(os, "preadv", counting)
+            distckpt.load(self.root, {"model": Sharded({key: shape}, {shape: piece})}, only="model")
+        assert torch.equal(piece.data, expected)
+        return expected.nbytes, sum(read)

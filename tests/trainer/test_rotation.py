@@ -16,10 +16,10 @@ from distckpt import (
     UnsupportedValueError,
 )
 from distckpt.cli import main
-from distckpt.convert.foreign import diagnose
-from distckpt.convert.importing import import_checkpoint
+from distckpt.convert.foreign.diagnosis import diagnose
+from distckpt.convert.foreign.importing import import_checkpoint
 from distckpt.integrations.trainer_output import Output
-from distckpt.policy.retention import Retention
+from distckpt.run.retention import Retention
 from distckpt.storage import open_directory
 from tests.support.ranks import run_alone
 from tests.trainer.runs import (

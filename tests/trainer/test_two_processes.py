@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from distckpt import CheckpointPathError, CorruptCheckpointError, RankTimeoutError
-from distckpt.convert.foreign import diagnose
+from distckpt.convert.foreign.diagnosis import diagnose
 from tests.support.models import assert_same
 from tests.support.ranks import try_ranks
 from tests.trainer.runs import After, die, errors, flip, latest_checkpoint, on_two, steps, train
@@ -102,7 +102,7 @@ def test_every_rank_learns_that_no_checkpoint_is_good(tmp_path):
 
 
 def test_an_output_dir_that_ranks_do_not_share_is_refused_before_training(tmp_path, monkeypatch):
-    from distckpt.catalog import probe
+    from distckpt.run import probe
 
     shares = probe.shares
     monkeypatch.setattr(probe, "shares", lambda storage, name, _: shares(storage, name, 0))

@@ -18,7 +18,7 @@ from distckpt import (
     StepConflictError,
     StorageError,
 )
-from distckpt.mirror import worker as mirror_module
+from distckpt.run.mirror import worker as mirror_module
 from tests.support.ranks import run_alone, run_ranks, try_ranks
 from tests.support.stores import intercept, path_of, refusal
 from tests.unattended.support import Gate, Outage, Run, eventually, flip_a_byte, names_in, steps_in

@@ -8,8 +8,8 @@ import threading
 import pytest
 import torch.distributed as dist
 
-from distckpt import CheckpointManager, StorageError, opening
-from distckpt.storage import open_directory
+from distckpt import CheckpointManager, StorageError
+from distckpt.storage import open_directory, paths
 from tests.storage.proxy import Proxy, refuse
 from tests.support.models import assert_same, build, train, whole
 from tests.support.ranks import run_ranks, try_ranks
@@ -113,10 +113,10 @@ def options_for(monkeypatch):
         return open_directory(location, options)
 
     def route(locations, options):
-        opening.open_storages(locations, options)
+        paths.open_directories(locations, options)
         return [given[location] for location in locations]
 
-    monkeypatch.setattr(opening, "open_directory", record)
+    monkeypatch.setattr(paths, "open_directory", record)
     return route
 
 

@@ -1,4 +1,4 @@
-from distckpt.catalog import probe
+from distckpt.run import probe
 from distckpt.storage import open_directory
 from tests.unattended.support import Run, names_in
 

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from distckpt import CheckpointError, CheckpointManager, StepConflictError, manager, pacing
-from distckpt.policy.schedule import Schedule
-from distckpt.state.stateful import TensorAdapter
+from distckpt import CheckpointError, CheckpointManager, StepConflictError
+from distckpt.api import manager
+from distckpt.saving import schedule
+from distckpt.saving.schedule import Schedule
+from distckpt.state.values.adapter import TensorAdapter
 from tests.support.models import assert_same, build, loss_of, train, whole
 from tests.support.ranks import run_ranks
 from tests.unattended.support import Hook, Run, eventually, steps_in
@@ -20,7 +22,8 @@ from tests.unattended.support import Hook, Run, eventually, steps_in
 def clock(monkeypatch):
     """The schedule's clock, which stands still until a test moves it."""
     clock = SimpleNamespace(now=1000.0)
-    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for module in (schedule, manager):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 

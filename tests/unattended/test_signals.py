@@ -11,8 +11,8 @@ from signal import SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2
 import pytest
 
 from distckpt import CheckpointManager, Preempted, StorageError
-from distckpt.runtime.signals import parse_signals
-from distckpt.state.stateful import TensorAdapter
+from distckpt.process.signals import parse_signals
+from distckpt.state.values.adapter import TensorAdapter
 from tests.support.models import assert_same, build, train, whole
 from tests.support.ranks import FORK, run_alone, run_ranks, try_ranks
 from tests.support.stores import intercept

@@ -12,7 +12,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from distckpt import Preempted, ResumableLoader
-from distckpt.runtime import workers
+from distckpt.process import workers
 from tests.support.ranks import run_alone, try_ranks
 from tests.unattended.support import Gate, Run, eventually, steps_in
 

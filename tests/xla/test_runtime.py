@@ -6,8 +6,8 @@ import psutil
 import pytest
 import torch
 
+from distckpt.comm.group import find_group
 from distckpt.errors import CheckpointError, RankTimeoutError
-from distckpt.runtime.group import find_group
 
 pytestmark = pytest.mark.xla
 
@@ -34,7 +34,7 @@ def test_replicas_share_a_store_on_loopback_and_keep_their_seeds(xla):
 
 
 def meet_without_the_others(rank):
-    from distckpt.runtime import xla
+    from distckpt.comm import xla
 
     if rank == 0:
         with pytest.raises(RankTimeoutError, match="Every rank must"):
@@ -55,7 +55,7 @@ def test_a_replica_that_comes_alone_gives_up_with_the_remedy(xla):
 def look_before_a_launch():
     import torch_xla
 
-    from distckpt.runtime import xla
+    from distckpt.process import xla
 
     return find_group(None, True, 5).size, xla.place(), torch_xla._XLAC._xla_runtime_is_initialized()
 
@@ -78,7 +78,7 @@ def test_launched_processes_that_never_joined_are_refused(xla):
 def draw_across_steps(interruption):
     import torch_xla
 
-    from distckpt.runtime import xla
+    from distckpt.process import xla
 
     torch_xla.manual_seed(2**63 + 5)
     drawn = [torch.rand(3, device="xla") for _ in range(2)]
@@ -116,9 +116,10 @@ def test_pending_work_is_flushed_in_a_given_process_group_too(xla):
 
 
 def publish_over_the_mesh():
-    from distckpt.runtime import xla
+    from distckpt.comm import xla
+    from distckpt.process.xla import place
 
-    return xla._from_rank_zero("29500 10.0.0.2", 30), xla.place()
+    return xla._from_rank_zero("29500 10.0.0.2", 30), place()
 
 
 def test_an_address_crosses_the_devices_of_an_spmd_host(xla):

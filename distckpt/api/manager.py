@@ -1,0 +1,287 @@
+"""The manager: the order of events in each public call."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from datetime import timedelta
+from types import TracebackType
+from typing import Any, Literal
+
+import msgspec
+import torch.distributed as dist
+
+from distckpt.api import options
+from distckpt.api.opening import open_run
+from distckpt.api.options import Options
+from distckpt.checkpoint import Checkpoint
+from distckpt.comm.failures import Call
+from distckpt.comm.group import find_group
+from distckpt.comm.ranks import Ranks
+from distckpt.errors import CheckpointError
+from distckpt.format.manifest import step_number
+from distckpt.loading.guard import PartialLoadGuard
+from distckpt.loading.matching import LoadRequest
+from distckpt.loading.pipeline import load_state
+from distckpt.loading.selection import Selection
+from distckpt.process.collector import collector_paused
+from distckpt.process.signals import parse_signals
+from distckpt.run.retention import Retention
+from distckpt.saving.background import Background
+from distckpt.saving.pipeline import Saved, SaveRequest, collect, store, why_busy
+from distckpt.saving.plan import Plan
+from distckpt.saving.schedule import Interval, Pacer, Pulse, Schedule, evaluate
+from distckpt.state.adapter import Adapter, Context
+from distckpt.state.registry import adapt
+from distckpt.storage import PathLike
+
+Metrics = Mapping[str, Any]
+
+
+class CheckpointManager:
+    """Saves and restores `state` under `root`, a directory or an fsspec URL.
+
+    Every rank creates it and makes the same calls. docs/api.md describes the options.
+    """
+
+    def __init__(
+        self,
+        root: PathLike,
+        state: Mapping[str, Any],
+        *,
+        format: Literal["auto", "full", "sharded"] = "auto",
+        keep_last: int | None = None,
+        keep_best: int | None = None,
+        keep_every: int | None = None,
+        metric: str | None = None,
+        mode: Literal["min", "max"] = "min",
+        save_every: int | str | timedelta | None = None,
+        save_on_signals: Iterable[int | str] | int | str = (),
+        async_save: bool = False,
+        reuse_unchanged: bool = False,
+        mirror: PathLike | None = None,
+        on_resize: Literal["error", "reset"] = "error",
+        timeout: float = 600,
+        process_group: dist.ProcessGroup | None = None,
+        distributed: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+        allow_pickle: bool = False,
+    ) -> None:
+        call, timeout = Call("CheckpointManager"), options.seconds(timeout)
+        group = find_group(process_group, options.flag("distributed", distributed), timeout)
+        self._state = state
+        self._ranks = ranks = Ranks(group, timeout, call)
+        with ExitStack() as on_failure:
+            on_failure.callback(ranks.close)
+            with ranks.meeting(call), ranks.checking_arguments():
+                options.one_of("format", format, ("auto", "full", "sharded"))
+                retention = Retention(keep_last, keep_best, keep_every, metric, mode)
+                self._options = chosen = Options(
+                    format=None if format == "auto" else format,
+                    retention=retention,
+                    save_every=Schedule.parse(save_every, retention.keep_every),
+                    save_on_signals=parse_signals(save_on_signals),
+                    async_save=options.flag("async_save", async_save),
+                    reuse_unchanged=options.flag("reuse_unchanged", reuse_unchanged),
+                    mirror=mirror,
+                    on_resize=options.one_of("on_resize", on_resize, options.ON_RESIZE),
+                    timeout=timeout,
+                    storage_options=options.storage_options(storage_options),
+                    allow_pickle=options.flag("allow_pickle", allow_pickle),
+                )
+                self._adapters()
+                self._pacer = Pacer(ranks, chosen.save_every, chosen.save_on_signals)
+                on_failure.callback(self._pacer.close, quietly=True)
+                ranks.decide(chosen.as_text(), dict[str, str], options.require_same)
+            second = Ranks(group, timeout, call) if chosen.async_save else None
+            if second is not None:
+                on_failure.callback(second.close)
+
+            def progress() -> None:  # a save in flight has the storage to itself
+                (second if second and second.call else ranks).progress()
+
+            with ranks.meeting(call, wait=False):
+                self._run, self._records = open_run(ranks, root, chosen, progress)
+            on_failure.pop_all()
+        self._background = Background(second, self._run) if second else None
+        self._guard = PartialLoadGuard()
+        self._plan: Plan | None = None
+        self._interval = Interval(None, time.monotonic())
+        self._committed: Checkpoint | None = None
+        self._resumable: int | None = None
+        """The step that the run last saved or resumed, unless something else was loaded since."""
+        self._closed = False
+
+    @collector_paused()
+    def save(self, step: int, metrics: Metrics | None = None) -> Checkpoint:
+        """Save, commit, then prune. `step` counts finished steps.
+
+        With `async_save` it returns once the state is copied, with `committed` False.
+        """
+        call = Call("save", step := step_number(step))
+        ranks, background = self._begin(), self._background
+        request = SaveRequest(step, metrics, self._intact_adapters, self._options.reuse_unchanged)
+        with ranks.meeting(call, wait=False):
+            collected = collect(
+                ranks, self._run, request, self._plan, background.stage if background else None
+            )
+            self._plan = collected.plan
+            checkpoint = (
+                collected.record(ranks.size)
+                if background
+                else self._adopt(store(ranks, self._run, collected))
+            )
+        if background:
+            background.start(call, collected)
+        self._interval = Interval(step, time.monotonic())
+        return checkpoint
+
+    def maybe_save(self, step: int, metrics: Metrics | Callable[[], Metrics | None] | None = None) -> bool:
+        """Call this every step. It saves when that is due, and after a signal saves and raises `Preempted`.
+
+        If `metrics` is a callable, all ranks run it, and only for a scheduled save.
+        """
+        step = step_number(step)
+        self._require_open()
+        pulse = self._pulse(step)
+        if not pulse.signal:
+            if (last := self._interval.step) is None or last > step:
+                self._interval = self._interval._replace(step=(last := max(step - 1, 0)))
+            if not self._pacer.due(step, last, pulse) or why_busy(self._adapters()):
+                return False
+            self.save(step, evaluate(self._ranks, step, metrics))
+            # A signal that came meanwhile need not cost another step and another save.
+            if not (pulse := self._pacer.pulse(step, self._interval, self._background)).signal:
+                return True
+        elif step != self._resumable:
+            if why_busy(self._adapters()):
+                return False
+            self.save(step, None if callable(metrics) else metrics)
+        self.wait()
+        raise self._pacer.stop(pulse.signal, step)
+
+    def resume(self, *, strict: bool = True) -> int:
+        """Load the newest good checkpoint and return its step, or 0 if the root has none yet."""
+        loaded = self._load(Call("resume"), None, None, strict)
+        self._resumable = loaded.step if loaded else None
+        return loaded.step if loaded else 0
+
+    def load(
+        self,
+        which: int | str | Checkpoint = "latest",
+        *,
+        only: Iterable[str] | None = None,
+        strict: bool = True,
+    ) -> Checkpoint:
+        """Load a step, "latest" or "best", with no fallback. `only` names the items to load."""
+        which, names = options.which_checkpoint(which), options.item_names(only)
+        call = Call("load", arguments=f"{which!r}, only={sorted(names)}" if names else repr(which))
+        loaded = self._load(call, which, names, strict)
+        assert loaded is not None
+        return loaded
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """The run's committed checkpoints, oldest first, as rank 0 saw them at the last collective call."""
+        return msgspec.msgpack.decode(self._records, type=list[Checkpoint])
+
+    def latest(self) -> Checkpoint | None:
+        """The last of `checkpoints()`."""
+        return next(reversed(self.checkpoints()), None)
+
+    def best(self) -> Checkpoint | None:
+        """The best of `checkpoints()` by `metric`."""
+        return next(iter(self._options.retention.ranked(self.checkpoints())), None)
+
+    def wait(self) -> Checkpoint | None:
+        """Finish background work, raise its errors, and return the checkpoint last committed."""
+        if not self._closed:
+            ranks = self._begin()
+            if self._run.mirror is not None:
+                with ranks.meeting(Call("wait"), wait=False):
+                    self._records = ranks.on_leader(
+                        "mirroring", lambda: self._run.coordinator.finish_mirroring(ranks.progress), bytes
+                    )
+        return self._committed
+
+    def close(self) -> None:
+        """`wait`, then give back the signal handlers, the host buffer and the connections."""
+        try:
+            self.wait()
+        except BaseException as error:
+            self._close(error)
+            raise
+        self._close(None)
+
+    def __enter__(self) -> CheckpointManager:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._close(error)
+
+    def _adapters(self) -> dict[str, Adapter]:
+        return adapt(self._state, Context(self._ranks.rank, self._ranks.size, self._options.allow_pickle))
+
+    def _intact_adapters(self) -> dict[str, Adapter]:
+        if self._guard.overwritten:
+            self._guard.require_intact()
+        return self._adapters()
+
+    def _begin(self) -> Ranks:
+        """Start a collective call: nothing of this rank's may still be under way."""
+        self._require_open()
+        self._ranks.flush()
+        self._settle()
+        return self._ranks
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise CheckpointError(
+                "this manager is closed. Make the call inside its `with` block, or open a new one."
+            )
+
+    def _pulse(self, step: int) -> Pulse:
+        pulse, background = self._pacer.pulse(step, self._interval, self._background), self._background
+        if background and (pulse.signal or pulse.write_ended or pulse.write_failed):
+            background.stop_watching()
+            self._settle()
+        return pulse
+
+    def _load(
+        self, call: Call, which: int | str | None, only: list[str] | None, strict: bool
+    ) -> Checkpoint | None:
+        request = LoadRequest(self._adapters, only, options.flag("strict", strict), self._options.on_resize)
+        ranks, run = self._begin(), self._run
+        selection = Selection(run.leader.history, which, self._options.retention) if run.leader else None
+        self._resumable = None
+        loaded, self._records = load_state(ranks, call, run, selection, request, self._guard)
+        if only is None:
+            self._interval = Interval(loaded.step if loaded else 0, time.monotonic())
+        return loaded
+
+    def _settle(self) -> None:
+        if self._background and (saved := self._background.take()):
+            self._adopt(saved)
+
+    def _adopt(self, saved: Saved) -> Checkpoint:
+        self._committed, self._records, self._resumable = (
+            saved.checkpoint,
+            saved.records,
+            saved.checkpoint.step,
+        )
+        return saved.checkpoint
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            self._ranks.close(error)
+            (self._background or self._run).close(finish_mirroring=not isinstance(error, KeyboardInterrupt))
+        finally:
+            self._pacer.close(quietly=error is not None)

@@ -1,0 +1,109 @@
+"""The manager's options as one frozen value, and the checks on the arguments of all public calls."""
+
+import math
+import os
+import signal
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from distckpt.checkpoint import Checkpoint
+from distckpt.errors import name_ranks
+from distckpt.format.manifest import Format, step_number
+from distckpt.run.retention import Retention
+from distckpt.saving.schedule import Schedule
+from distckpt.storage import PathLike
+
+T = TypeVar("T")
+
+ON_RESIZE = ("error", "reset")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """All checked. docs/api.md describes them."""
+
+    format: Format | None
+    """None for "auto"."""
+    retention: Retention
+    save_every: Schedule
+    save_on_signals: tuple[signal.Signals, ...]
+    async_save: bool
+    reuse_unchanged: bool
+    mirror: PathLike | None
+    on_resize: str
+    timeout: float
+    storage_options: Mapping[str, Any] | None
+    allow_pickle: bool
+
+    def as_text(self) -> dict[str, str]:
+        """Those that must be the same on all ranks. Paths and credentials may differ between nodes."""
+        shown = {**vars(self.retention), **vars(self), "retention": None, "storage_options": None}
+        shown["format"] = self.format or "auto"
+        shown["save_on_signals"] = [each.name for each in self.save_on_signals]
+        shown["mirror"] = None if self.mirror is None else "set"
+        return {name: repr(value) for name, value in shown.items()}
+
+
+def one_of(name: str, value: T, choices: Sequence[T]) -> T:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def flag(name: str, value: object) -> bool:
+    """A string such as "false" would count as true."""
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def seconds(timeout: object) -> float:
+    if isinstance(timeout, timedelta):
+        timeout = timeout.total_seconds()
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
+        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}.")
+    if not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
+    return float(timeout)
+
+
+def which_checkpoint(which: Any) -> int | str:
+    if isinstance(which, Checkpoint):
+        return which.step
+    if not isinstance(which, str | os.PathLike):
+        return step_number(which)
+    if (text := str(which).strip()).isdecimal():  # as it comes from a command line
+        return step_number(int(text))
+    if text not in ("latest", "best"):
+        raise ValueError(
+            f"which must be a step, 'latest' or 'best', not {which!r}. For a path, use distckpt.load()."
+        )
+    return text
+
+
+def item_names(only: Iterable[str] | None) -> list[str] | None:
+    """The `only` argument as a list. One name may be given bare."""
+    if only is None:
+        return None
+    names = [only] if isinstance(only, str) else list(only) if isinstance(only, Iterable) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"only must list item names, as in only=['model'], not {only!r}.")
+    return names
+
+
+def storage_options(options: object) -> Mapping[str, Any] | None:
+    if options is not None and not isinstance(options, Mapping):
+        raise TypeError(f"storage_options must be a dict for fsspec, not {type(options).__name__}.")
+    return options
+
+
+def require_same(options: list[dict[str, str]]) -> None:
+    """Given each rank's options, as text."""
+    for name, first in options[0].items():
+        if others := [rank for rank, each in enumerate(options) if each[name] != first]:
+            raise ValueError(
+                f"{name} is {first} on rank 0, but {options[others[0]][name]} on {name_ranks(others[:1])}. "
+                "Every rank must pass the same options."
+            )

@@ -1,0 +1,70 @@
+"""The calls that ranks make together, and the failures that arise between ranks."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from distckpt.errors import Code, Failure, name_ranks
+
+EVERY_RANK = "Every rank must call it, in the same order: do not put it under `if rank == 0`."
+
+ABANDONED = Failure(Code.ABANDONED, "stopped because another rank failed.")
+
+
+@dataclass(frozen=True)
+class Call:
+    """Where a rank is in the program. Ranks that meet must be at equal ones."""
+
+    name: str
+    step: int | None = None
+    """Given if the call may save that step."""
+    arguments: str = ""
+    phase: str = ""
+
+    def __str__(self) -> str:
+        call = f"{self.name}({self.arguments if self.step is None else self.step})"
+        return f"{call}, {self.phase}" if self.phase else call
+
+
+def blame(failures: Mapping[int, Failure]) -> Failure:
+    """The one failure that all ranks raise, with the ranks that it happened on."""
+    causes = {rank: each for rank, each in failures.items() if each.code is not Code.ABANDONED} or failures
+    # Damage makes a resume fall back, which must not happen while anything else is wrong as well.
+    first = causes[min(causes, key=lambda rank: (causes[rank].code is Code.DAMAGED, rank))]
+    alike = {rank for rank, each in causes.items() if each == first}
+    return replace(first, ranks=first.ranks or tuple(sorted(alike)), others=tuple(causes.keys() - alike))
+
+
+def absent(ranks: Iterable[int], call: Call, timeout: float, advice: str = EVERY_RANK) -> Failure:
+    cause = f"did not call {call} within {timeout:g} s."
+    return Failure(Code.TIMEOUT, cause, advice, names_action=True, ranks=tuple(ranks))
+
+
+def silent(ranks: Iterable[int], call: Call, timeout: float) -> Failure:
+    cause = f"made no progress for {timeout:g} s in {call}, and has died or hangs."
+    advice = "See its log; if the storage is only slow, raise `timeout`."
+    return Failure(Code.TIMEOUT, cause, advice, names_action=True, ranks=tuple(ranks))
+
+
+def farewell(error: BaseException | None) -> Failure:
+    """What a rank leaves behind when it closes its channel, after `error` or in good order."""
+    if error is None:
+        return Failure(Code.TIMEOUT, "it has closed its manager.", EVERY_RANK)
+    failure = Failure.of(error, "training")
+    joint = "" if failure.code is Code.UNEXPECTED else "has stopped on an error: "
+    return Failure(Code.REFUSED, f"it {joint}{failure.summary()}")
+
+
+def gone(farewell: Failure, call: Call) -> Failure:
+    return replace(farewell, cause=f"did not call {call}: {farewell.cause}", names_action=True)
+
+
+def out_of_step(calls: Mapping[int, Call]) -> Failure:
+    callers: dict[Call, list[int]] = {}
+    for rank, call in sorted(calls.items()):
+        callers.setdefault(call, []).append(rank)
+    listed = "; ".join(f"{name_ranks(ranks)} called {call}" for call, ranks in list(callers.items())[:8])
+    return Failure(
+        Code.CONFLICT if all(call.step is not None for call in callers) else Code.REFUSED,
+        f"the ranks are out of step: {listed}.",
+        "Every rank must make the same calls, with the same step.",
+    )

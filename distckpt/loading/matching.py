@@ -1,0 +1,123 @@
+"""How a checkpoint fits the live objects, found out before anything is changed."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from distckpt.checkpoint import Checkpoint
+from distckpt.comm.ranks import Ranks, each_item
+from distckpt.errors import StateMismatchError
+from distckpt.format.reader import CheckpointReader
+from distckpt.state import rng
+from distckpt.state.adapter import Adapter, Restore
+
+logger = logging.getLogger("distckpt")
+
+_LISTED = 20
+
+
+@dataclass(frozen=True)
+class LoadRequest:
+    adapters: Callable[[], Mapping[str, Adapter]]
+    only: Collection[str] | None
+    strict: bool
+    on_resize: str
+
+
+class _Findings(msgspec.Struct, frozen=True, array_like=True):
+    """How a checkpoint fits the objects of one rank."""
+
+    items: list[str]
+    """The items that it means to load."""
+    missing: list[str]
+    unclaimed: dict[str, list[str]]
+    mismatched: dict[str, str]
+    resized: list[str]
+    """Per-rank items that cannot follow a change in the number of ranks."""
+
+
+_Report = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]
+
+
+def match(
+    ranks: Ranks, reader: CheckpointReader, request: LoadRequest, record: Checkpoint
+) -> tuple[dict[str, Restore], Checkpoint]:
+    """Each item's pending load, and the record with the keys that do not fit. Ends the phase."""
+    items, saved_size = reader.stored.index.items, reader.stored.manifest.world_size
+    adapters = {
+        name: each for name, each in request.adapters().items() if not request.only or name in request.only
+    }
+    views, resized = {}, []
+    missing: list[str] = []
+    for name, adapter in adapters.items():
+        if name not in items:
+            missing += [name] if name != rng.NAME or request.only else []
+        elif saved_size == ranks.size or (adapter.handles_resize and ranks.rank < saved_size):
+            views[name] = reader.item(name, ranks.rank)
+        elif adapter.handles_resize or not items[name].per_rank:
+            views[name] = reader.item(name, 0)
+        else:
+            resized.append(name)
+    restores = each_item("matching", views, lambda name, saved: adapters[name].prepare(saved))
+    findings = _Findings(
+        list(adapters),
+        missing + [_key(name, key) for name, each in restores.items() for key in each.missing],
+        {name: each.unclaimed for name, each in restores.items()},
+        {_key(name, key): why for name, each in restores.items() for key, why in each.mismatched.items()},
+        resized,
+    )
+    report = ranks.decide(
+        findings, _Findings, lambda found: _judge(found, list(items), record, request), _Report
+    )
+    return restores, replace(record, missing=report[0], unexpected=report[1], mismatched=report[2])
+
+
+def _key(item: str, key: str) -> str:
+    return f"{item}/{key}" if key else item
+
+
+def _judge(
+    findings: list[_Findings], saved_items: list[str], record: Checkpoint, request: LoadRequest
+) -> _Report:
+    """Unite the ranks' findings. A saved key is unexpected only if no rank has a place for it."""
+    wanted = {name for each in findings for name in each.items}
+    if unknown := [name for name in request.only or () if name not in wanted]:
+        raise StateMismatchError(f"only names {', '.join(map(repr, unknown))}, which `state` does not have.")
+    if resized := list(dict.fromkeys(name for each in findings for name in each.resized)):
+        change = f"step {record.step} was saved by {record.world_size} ranks and is loaded by {len(findings)}"
+        if request.on_resize == "error":
+            raise StateMismatchError(
+                f"{change}, but {', '.join(map(repr, resized))} holds state for each rank. "
+                "Nothing was changed. "
+                "Use the same number of ranks, or pass on_resize='reset' to leave such items as they are."
+            )
+        logger.warning(
+            "%s, so the per-rank state of %s is not restored.", change, ", ".join(map(repr, resized))
+        )
+    missing = tuple(dict.fromkeys(key for each in findings for key in each.missing))
+    mismatched = {key: why for each in findings for key, why in each.mismatched.items()}
+    unexpected = [] if request.only else [name for name in saved_items if name not in wanted]
+    for name in saved_items:
+        if lists := [each.unclaimed[name] for each in findings if name in each.unclaimed]:
+            nowhere = set(lists[0]).intersection(*lists[1:])
+            unexpected += [_key(name, key) for key in lists[0] if key in nowhere]
+    problems = {
+        "missing from the checkpoint": list(missing),
+        "unexpected in the checkpoint": unexpected,
+        "mismatched": [f"{key} ({why})" for key, why in mismatched.items()],
+    }
+    if listing := "".join(f"\n  {title}: {_some(keys)}" for title, keys in problems.items() if keys):
+        if request.strict:
+            raise StateMismatchError(
+                f"{record.path} does not fit the state:{listing}\nNothing was changed. Pass strict=False to "
+                "load what fits, or only=[...] to load some of the items."
+            )
+        logger.warning("%s fits the state only in part:%s", record.path, listing)
+    return missing, tuple(unexpected), tuple(mismatched)
+
+
+def _some(keys: list[str]) -> str:
+    more = f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else ""
+    return ", ".join(key if key.isprintable() else repr(key) for key in keys[:_LISTED]) + more

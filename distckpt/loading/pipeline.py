@@ -1,0 +1,129 @@
+"""The load pipeline: choose, match, read, apply. Damage on any rank sends all to the next candidate."""
+
+import gc
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from typing import NamedTuple
+
+import msgspec
+
+from distckpt.checkpoint import Checkpoint
+from distckpt.comm.failures import Call
+from distckpt.comm.ranks import Ranks, each_item, outcome_on_failure
+from distckpt.errors import CorruptCheckpointError, Failure, Outcome, Result, StorageError
+from distckpt.format.manifest import MANIFEST, Manifest, join
+from distckpt.format.reader import CheckpointReader
+from distckpt.format.snapshot import Targets
+from distckpt.format.stored import Source, StoredCheckpoint
+from distckpt.loading.guard import PartialLoadGuard
+from distckpt.loading.matching import LoadRequest, match
+from distckpt.loading.relay import FallbackSource, PeerSource, relaying
+from distckpt.loading.selection import Selection
+from distckpt.process.collector import collector_paused
+from distckpt.run.catalog import Entry
+from distckpt.run.coordinator import Run
+from distckpt.state.shards import synchronize
+from distckpt.storage import MissingFileError
+
+_PARTLY_LOADED = Outcome(Result.PARTLY_LOADED)
+
+
+class _Choice(msgspec.Struct, frozen=True):
+    """The checkpoint that rank 0 has picked."""
+
+    record: Checkpoint
+    name: str
+    manifest: Manifest
+    in_mirror: bool
+
+
+class Loaded(NamedTuple):
+    checkpoint: Checkpoint | None
+    """None if the run has none yet."""
+    records: bytes
+    """The run's checkpoints, if it has a coordinator; see `Coordinator.records`."""
+
+
+@collector_paused()
+def load_state(
+    ranks: Ranks,
+    call: Call,
+    run: Run,
+    selection: Selection | None,
+    request: LoadRequest,
+    guard: PartialLoadGuard,
+) -> Loaded:
+    """Try checkpoints, all ranks together, until one is undamaged. Rank 0 has the `selection`."""
+    damage, outcome = None, None
+    while True:
+        if damage is not None:
+            gc.collect()  # the last attempt's error still holds the optimizer state that it allocated
+        with outcome_on_failure(outcome), ranks.meeting(call, wait=False):
+            with ranks.together("choosing a checkpoint"):
+                ranks.gather(None, None)
+                entry = selection.next(damage) if selection else None
+                choice = ranks.broadcast(_describe(entry, run) if entry else None, _Choice | None)
+            try:
+                checkpoint = _load(ranks, run, choice, request, guard) if choice else None
+            except CorruptCheckpointError as error:
+                failure = Failure.of(error)
+                damage, outcome = failure.summary(), outcome or failure.outcome
+                continue
+            with ranks.together("finishing"):
+                if outcome is not None:
+                    guard.require_intact()
+                ranks.gather(None, None)
+                return Loaded(checkpoint, ranks.broadcast(_finish(run, selection, entry), bytes))
+
+
+def _load(
+    ranks: Ranks, run: Run, choice: _Choice, request: LoadRequest, guard: PartialLoadGuard
+) -> Checkpoint:
+    """Nothing is changed until all is known to fit."""
+    with ranks.together("opening the checkpoint"):
+        reader = CheckpointReader(_open(ranks, run, choice), ranks.progress)
+    with relaying(ranks, reader.stored) if ranks.leads else nullcontext():
+        with ranks.together("reading the index"):
+            reader.stored.index  # noqa: B018  # on every rank, before any adapter may run a collective
+        with ranks.together("matching state"):
+            restores, record = match(ranks, reader, request, choice.record)
+        guard.begin(restores)
+        with ranks.together("reading", _PARTLY_LOADED):
+            _read(reader, {name: restore.targets for name, restore in restores.items()})
+    with ranks.together("restoring state", _PARTLY_LOADED):
+        each_item("restoring", restores, lambda _, restore: restore.apply())
+    guard.end(restores)
+    return record
+
+
+def _describe(entry: Entry, run: Run) -> _Choice:
+    assert entry.manifest is not None
+    return _Choice(entry.record(), entry.name, entry.manifest, entry.storage is not run.root)
+
+
+def _open(ranks: Ranks, run: Run, choice: _Choice) -> StoredCheckpoint:
+    """From the storage where this rank sees the very checkpoint that rank 0 does, and else from rank 0."""
+    storage = run.mirror if choice.in_mirror and run.mirror else run.root
+    if ranks.leads:
+        return StoredCheckpoint(storage, choice.name, choice.manifest)
+    source: Source = PeerSource(ranks, 0, storage.url)
+    # Where rank 0 does all the writing, other ranks may never have had access.
+    with suppress(StorageError if run.format == "full" else MissingFileError):
+        if choice.manifest.save_id.encode() in storage.read(join(choice.name, MANIFEST), 4096):
+            source = FallbackSource(storage, source)
+    return StoredCheckpoint(source, choice.name, choice.manifest)
+
+
+def _read(reader: CheckpointReader, targets: Mapping[str, Targets]) -> None:
+    tensors = [piece.data for each in targets.values() for pieces in each.values() for piece in pieces]
+    synchronize(tensors)
+    reader.fill(targets)
+    synchronize(tensors)
+
+
+def _finish(run: Run, selection: Selection | None, entry: Entry | None) -> bytes:
+    if run.leader is None or selection is None:
+        return b""
+    if entry is not None:
+        selection.report(entry)
+    return run.leader.note_load(entry)

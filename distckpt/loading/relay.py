@@ -1,0 +1,107 @@
+"""Reading through another rank the files that this one cannot see: on separate disks, or not yet over NFS."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+from msgspec.msgpack import decode, encode
+
+from distckpt.comm import transport
+from distckpt.comm.ranks import Ranks
+from distckpt.format.stored import Source, StoredCheckpoint
+from distckpt.storage import MissingFileError
+from distckpt.storage.base import Reader, Span
+
+
+def relaying(ranks: Ranks, stored: StoredCheckpoint) -> AbstractContextManager[None]:
+    """Hand out the checkpoint's bytes to a `PeerSource`. The ranks that ask verify them."""
+
+    def read(request: bytes) -> memoryview:
+        path, start, end = decode(request, type=tuple[str, int, int])
+        data = memoryview(bytearray(end - start))
+        with stored.open_unverified(path.removeprefix(f"{stored.directory}/"), [(start, end)]) as reader:
+            reader.read_into(start, data)
+        return data
+
+    return transport.serving(ranks, read)
+
+
+@dataclass(frozen=True)
+class PeerSource:
+    """The files as the rank `peer` reads them."""
+
+    ranks: Ranks
+    peer: int
+    describe: Callable[[str], str]
+
+    def threads_for(self, size: int) -> int:
+        return 1
+
+    def url(self, path: str = "") -> str:
+        return self.describe(path)
+
+    def open(self, path: str, spans: Sequence[Span]) -> AbstractContextManager[Reader]:
+        return nullcontext(_PeerReader(self, path, spans))
+
+
+class _PeerReader:
+    def __init__(self, source: PeerSource, path: str, spans: Sequence[Span]) -> None:
+        self._source, self._path, self._spans = source, path, spans
+        self._ahead: Iterator[tuple[Span, transport.Fetch]] | None = None
+        self._start, self._data = 0, memoryview(b"")
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        if self._ahead is None or offset < self._start:
+            self._ahead, self._start, self._data = self._fetch_from(offset), 0, memoryview(b"")
+        while buffer:
+            while offset >= self._start + len(self._data):
+                (self._start, _), fetch = next(self._ahead)
+                self._data = fetch.into
+            found = self._data[offset - self._start :][: len(buffer)]
+            buffer[: len(found)] = found
+            offset, buffer = offset + len(found), buffer[len(found) :]
+
+    def _fetch_from(self, offset: int) -> Iterator[tuple[Span, transport.Fetch]]:
+        chunks = [
+            (at, min(at + transport.LARGEST_FETCH, end))
+            for start, end in self._spans
+            for at in range(max(start, offset), end, transport.LARGEST_FETCH)
+        ]
+        fetches = (
+            transport.Fetch(
+                self._source.peer, encode((self._path, start, end)), memoryview(bytearray(end - start))
+            )
+            for start, end in chunks
+        )
+        return zip(chunks, transport.fetch_into(self._source.ranks, fetches), strict=True)
+
+
+class FallbackSource:
+    """One source until it has lacked a file, and from then on the other."""
+
+    def __init__(self, first: Source, second: Source) -> None:
+        self.current, self.second = first, second
+
+    def threads_for(self, size: int) -> int:
+        return self.current.threads_for(size)
+
+    def url(self, path: str = "") -> str:
+        return self.current.url(path)
+
+    @contextmanager
+    def open(self, path: str, spans: Sequence[Span]) -> Iterator[Reader]:
+        with ExitStack() as stack:
+            yield _FallbackReader(self, cache(lambda source: stack.enter_context(source.open(path, spans))))
+
+
+class _FallbackReader(NamedTuple):
+    source: FallbackSource
+    reader_of: Callable[[Any], Reader]
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        with suppress(MissingFileError):
+            return self.reader_of(self.source.current).read_into(offset, buffer)
+        self.source.current = self.source.second
+        return self.reader_of(self.source.second).read_into(offset, buffer)

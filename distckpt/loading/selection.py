@@ -1,0 +1,149 @@
+"""Which checkpoint a load takes, and which one after it if that proves damaged. Needs no torch."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from distckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
+from distckpt.format.manifest import NewerFormatError
+from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, second_looks, was_pruned
+from distckpt.run.history import History, Timeline, no_fallback
+from distckpt.run.retention import Retention, newest_finite
+from distckpt.storage import Storage, require_directory
+
+logger = logging.getLogger("distckpt")
+
+T = TypeVar("T")
+
+
+class Selection:
+    """The candidates for one load: what `which` means, or with None the newest good checkpoint."""
+
+    def __init__(
+        self,
+        history: History,
+        which: int | str | None,
+        retention: Retention | None = None,
+        *,
+        is_root: bool = True,
+    ) -> None:
+        self._history, self._which, self._retention = history, which, retention
+        self._entry: Entry | None = None
+        self._outage: StorageError | None = None
+        self._candidates = self._in_root() if is_root else self._the_directory()
+
+    @classmethod
+    def at(cls, storage: Storage, which: int | str = "latest") -> Selection:
+        """For a path that a user gives: one checkpoint's directory, or a root."""
+        require_directory(storage, for_writing=False)
+        return cls(History(storage), which, is_root=not is_checkpoint_directory(storage))
+
+    def next(self, damage: str | None = None) -> Entry | None:
+        """The checkpoint to try, given what was wrong with the last one. None only in a run that has none."""
+        if self._entry is not None:
+            self._history.recheck(self._entry, damage)
+        self._entry = next(self._candidates, None)
+        return self._entry
+
+    def report(self, loaded: Entry) -> None:
+        verb = "resumed" if self._which is None else "loaded"
+        logger.info("%s step %d from %s", verb, loaded.step, loaded.url)
+        if loaded.metrics and newest_finite([loaded]) is None:
+            healthy = newest_finite(self._history.timeline().live)
+            logger.warning(
+                "step %d has metrics that are not finite, so the run may have diverged. %s",
+                loaded.step,
+                f"The newest finite ones are at step {healthy.step}: load({healthy.step}) goes back to it."
+                if healthy
+                else "No checkpoint has finite ones.",
+            )
+
+    def _in_root(self) -> Iterator[Entry]:
+        self._survey()
+        yield from self._newest_good() if self._which is None else self._copies_of(self._which)
+
+    def _survey(self) -> None:
+        self._outage = self._history.survey()
+
+    def _the_directory(self) -> Iterator[Entry]:
+        storage, looks = self._history.root, second_looks()
+        while True:
+            entry = self._history.catalog.judged(examine(storage, ""))
+            if entry.condition is Condition.COMMITTED:
+                yield entry
+            elif entry.condition is Condition.NEWER:
+                raise NewerFormatError(entry.problem)
+            elif entry.condition is Condition.INCOMPLETE:
+                state = "is not complete" if entry.markers else "holds no checkpoint"
+                raise CheckpointNotFoundError(
+                    f"{storage.url()} {state}. Pass its root to get the newest complete one."
+                )
+            elif not (entry.lacks_files and next(looks, False)):
+                raise CorruptCheckpointError(f"the checkpoint is damaged: {entry.problem}")
+
+    def _copies_of(self, which: int | str) -> Iterator[Entry]:
+        history = self._history
+        while True:
+            self._require_mirror(history.local())
+            timeline = history.timeline()
+            chosen = timeline.select(which, self._retention, history.root.url())
+            copies = [each for each in reversed(timeline.loadable) if each.save_id == chosen.save_id]
+            for entry in copies:
+                if (fresh := history.recheck(entry)).condition is Condition.COMMITTED:
+                    yield fresh
+            for entry in copies:
+                if (fresh := history.recheck(entry)).condition is Condition.DAMAGED:
+                    raise no_fallback(fresh)
+            self._survey()  # a running job has pruned it, so `which` now means another, or none
+
+    def _newest_good(self) -> Iterator[Entry]:
+        history = self._history
+        reported: set[str] = set()
+        while True:
+            timeline = history.timeline()
+            timeline.require_readable()
+            for entry in timeline.damaged:
+                if entry.url not in reported:
+                    reported.add(entry.url)
+                    logger.warning("passing over step %d, which is damaged: %s", entry.step, entry.problem)
+            if not timeline.loadable:
+                break
+            if (fresh := history.recheck(timeline.loadable[-1])).condition is Condition.COMMITTED:
+                yield fresh
+                fresh = history.recheck(fresh)  # what seemed to be damage may have been pruning
+            if fresh.condition is Condition.INCOMPLETE:
+                self._survey()  # a running job has pruned it, and so has committed a newer one
+        self._require_mirror(timeline)
+        if timeline.damaged or timeline.newest_sequence:
+            problems = "".join(f"\n  step {each.step}: {each.problem}" for each in timeline.damaged[-10:])
+            raise CorruptCheckpointError(
+                f"{history.root.url()} holds checkpoints, but none that can be resumed.{problems}\n"
+                "Restore one from a copy, or use another root to start again."
+            )
+
+    def _require_mirror(self, timeline: Timeline) -> None:
+        if self._outage is not None and not timeline.live:
+            raise StorageError(
+                f"{self._history.root.url()} has no good checkpoint, and the mirror, which may have one, "
+                f"cannot be reached: {self._outage}\nTry again once it is back."
+            )
+
+
+def find(storage: Storage, which: int | str = "latest") -> Entry:
+    """The committed checkpoint that the storage's directory is, or, in a root, that `which` means."""
+    entry = Selection.at(storage, which).next()
+    assert entry is not None
+    return entry
+
+
+def with_checkpoint(storage: Storage, which: int | str, use: Callable[[Entry], T]) -> T:
+    """`use` the checkpoint, and start again if a running job prunes it meanwhile."""
+    while True:
+        entry = find(storage, which)
+        try:
+            return use(entry)
+        except CorruptCheckpointError:
+            if not was_pruned(entry):
+                raise

@@ -1,1 +1,0 @@
-"""Decisions as pure functions: what to keep and when to save."""

@@ -1,0 +1,330 @@
+"""What a root holds, and in which condition. Only reads, and needs no torch."""
+
+from __future__ import annotations
+
+import enum
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import msgspec
+
+from distckpt.checkpoint import Checkpoint, describe_age
+from distckpt.errors import Code, CorruptCheckpointError, Failure
+from distckpt.format.manifest import (
+    LARGEST_MANIFEST,
+    MANIFEST,
+    Manifest,
+    NewerFormatError,
+    check_size,
+    join,
+    looks_sealed,
+    parse,
+    printable,
+    read_manifest,
+)
+from distckpt.format.stored import StoredCheckpoint
+from distckpt.process.threads import in_parallel
+from distckpt.storage import MissingFileError, Storage, retry
+from distckpt.storage.base import FileInfo
+
+_NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,18})(?:\.[1-9][0-9]{0,8})?")
+_MARKER = re.compile(r"(in-progress-[0-9a-f]{16}\.json|deleting-[0-9a-f]{16})")
+
+DELETING = "deleting-"
+UNKNOWN_SEQUENCE = 2**63
+"""Stands for that of a marker which cannot be read."""
+
+
+class Condition(enum.Enum):
+    COMMITTED = "committed"
+    INCOMPLETE = "incomplete"
+    DAMAGED = "damaged"
+    NEWER = "newer"
+    """Written in a later format. It is neither damaged nor ours to remove."""
+
+
+class Marker(msgspec.Struct, frozen=True):
+    """Who is writing a directory."""
+
+    host: str
+    pid: int
+    sequence: int
+    """The sequence number that it means to commit with."""
+    timeout: float
+    updated: float
+    """When it last made progress, in seconds since the epoch."""
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One directory that is named like a checkpoint, or was pointed to as one."""
+
+    storage: Storage
+    name: str
+    step: int
+    condition: Condition
+    manifest: Manifest | None = None
+    problem: str = ""
+    """What is wrong, naming the file, if it is damaged or newer."""
+    size_bytes: int = 0
+    markers: list[str] = field(default_factory=list)
+    writer: Marker | None = None
+    lacks_files: bool = False
+    """Whether the damage is a file that is absent or short, which it may be only on this node, for now."""
+
+    @cached_property
+    def sequence(self) -> int:
+        return self.manifest.sequence if self.manifest else 0
+
+    @cached_property
+    def save_id(self) -> str:
+        return self.manifest.save_id if self.manifest else ""
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        return {name: float(value) for name, value in self.manifest.metrics.items()} if self.manifest else {}
+
+    @property
+    def url(self) -> str:
+        return self.storage.url(self.name)
+
+    def open(self) -> StoredCheckpoint:
+        assert self.manifest is not None
+        return StoredCheckpoint(self.storage, self.name, self.manifest)
+
+    def record(self) -> Checkpoint:
+        assert self.manifest is not None
+        return Checkpoint(
+            step=self.step,
+            path=self.url,
+            metrics=dict(self.metrics),
+            format=self.manifest.format,
+            world_size=self.manifest.world_size,
+            size_bytes=self.size_bytes,
+            created=self.manifest.created,
+        )
+
+    @cached_property
+    def packed_record(self) -> msgspec.Raw:
+        return msgspec.Raw(msgspec.msgpack.encode(self.record()))
+
+    def damaged(self, problem: str, lacks_files: bool = False) -> Entry:
+        return replace(self, condition=Condition.DAMAGED, problem=problem, lacks_files=lacks_files)
+
+    def abandoned(self, newest_sequence: int) -> bool:
+        """Whether it is incomplete and no one can still finish it: overtaken, or silent for too long."""
+        if self.condition is not Condition.INCOMPLETE:
+            return False
+        writer = self.writer
+        return (
+            not writer or writer.sequence <= newest_sequence or time.time() - writer.updated > writer.timeout
+        )
+
+    @property
+    def is_being_written(self) -> bool:
+        """By its marker's age alone: a mirror may well be filled with older commits than those it has."""
+        return self.condition is Condition.INCOMPLETE and not self.abandoned(newest_sequence=-1)
+
+    def detail(self) -> str:
+        """Why it is not a checkpoint that can be used."""
+        if self.condition is not Condition.INCOMPLETE:
+            return self.problem
+        if (writer := self.writer) is None or not self.is_being_written:
+            return "left by a save or a removal that did not finish."
+        age = describe_age(writer.updated)
+        return f"being written by process {writer.pid} on {writer.host}, active {age} ago."
+
+
+def step_of(name: str) -> int | None:
+    """The step in a directory's name, if it is named like ours."""
+    match = _NAME.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def second_looks() -> Iterator[bool]:
+    """Pause before each further look at files that another node wrote and this one does not see yet."""
+    for attempt in range(retry.ATTEMPTS_IF_UNSEEN - 1):
+        time.sleep(retry.FIRST_WAIT * 2**attempt)
+        yield True
+
+
+def markers_in(names: Iterable[str]) -> list[str]:
+    return [name for name in names if _MARKER.fullmatch(name)]
+
+
+def examine(storage: Storage, name: str) -> Entry:
+    """The condition of a directory in a root; with the name "", of the storage's own directory."""
+    entry = _examine(storage, name)
+    # A listing is no snapshot: beside a job that commits or prunes, a sound directory can look damaged.
+    return _examine(storage, name) if entry.condition is Condition.DAMAGED else entry
+
+
+def _examine(storage: Storage, name: str) -> Entry:
+    files = storage.walk(name)
+    size = sum(file.size for file in files.values())
+    entry = Entry(storage, name, step_of(name) or 0, Condition.INCOMPLETE, None, "", size, markers_in(files))
+    url = storage.url(path := join(name, MANIFEST))
+    try:
+        if MANIFEST not in files:
+            raise MissingFileError
+        check_size(files[MANIFEST].size, url)
+        manifest = read_manifest(storage.read(path, LARGEST_MANIFEST + 1), url)
+    except NewerFormatError as error:
+        return replace(entry, condition=Condition.NEWER, problem=str(error))
+    except (MissingFileError, CorruptCheckpointError) as error:
+        # Where there is no rename, a kill can leave half a manifest beside the marker.
+        if entry.markers or not files:
+            return replace(entry, writer=_writer(entry, files))
+        missing = isinstance(error, MissingFileError)
+        return entry.damaged(f"{url} is missing." if missing else str(error), lacks_files=missing)
+    if name and manifest.step != entry.step:
+        return entry.damaged(f"{url} is that of step {manifest.step}; was the directory renamed?")
+    size = files[MANIFEST].size + sum(file.size for file in manifest.files)
+    entry = replace(
+        entry, step=manifest.step, condition=Condition.COMMITTED, manifest=manifest, size_bytes=size
+    )
+    problem = first_mismatch(storage, name, manifest, files)
+    return entry.damaged(problem, lacks_files=True) if problem else entry
+
+
+def first_mismatch(storage: Storage, name: str, manifest: Manifest, files: dict[str, FileInfo]) -> str | None:
+    for listed in manifest.files:
+        found = files.get(listed.path)
+        if found is None or found.size != listed.size:
+            url = storage.url(join(name, printable(listed.path)))
+            return (
+                f"{url} is missing." if found is None else f"{url} has {found.size} bytes, not {listed.size}."
+            )
+    return None
+
+
+def _writer(entry: Entry, files: dict[str, FileInfo]) -> Marker | None:
+    writers = []
+    for name in entry.markers:
+        if not name.startswith("in-progress"):
+            continue
+        path = join(entry.name, name)
+        try:
+            writers.append(parse(entry.storage.read(path, 4096), Marker, path))
+        except (MissingFileError, CorruptCheckpointError):  # cut short by a kill, or being written
+            writers.append(Marker("unknown", 0, UNKNOWN_SEQUENCE, 600, files[name].modified or 0))
+    return max(writers, key=lambda writer: writer.updated, default=None)
+
+
+class Catalog:
+    """A root's entries by name. A directory is written once, so a refresh reads only what is new."""
+
+    def __init__(self, storage: Storage, failed_checksums: dict[str, str] | None = None) -> None:
+        self.storage = storage
+        self.entries: dict[str, Entry] = {}
+        self.files: list[str] = []
+        self.version = 0
+        """Rises with every change of `entries`."""
+        self._unsettled: set[str] = set()
+        self._names: set[str] = set()
+        self.failed_checksums = {} if failed_checksums is None else failed_checksums
+        """What was wrong, by directory and save id."""
+
+    def refresh(self, ignore: str = "") -> None:
+        listing = self.storage.listing()
+        self.files = listing.files
+        names = set(listing.directories) - {ignore}
+        for name in self._names - names:
+            self.forget(name)
+        new = [name for name in names - self._names if step_of(name) is not None]
+        self.recheck([*new, *self._unsettled])
+        self._names = names
+
+    def survey(self) -> None:
+        """Refresh, taking nothing that looked wrong for granted, until a running job cannot mislead."""
+        for _ in range(20):
+            version = self.version
+            self._unsettled |= {
+                name for name, each in self.entries.items() if each.condition is not Condition.COMMITTED
+            }
+            self.refresh()
+            # What looked incomplete may have been committed, and pruned again, since the listing.
+            if self.version == version and (
+                not self._unsettled or self._names == set(self.storage.listing().directories)
+            ):
+                return
+
+    def recheck(self, names: Iterable[str]) -> None:
+        threads = 4 * self.storage.parallel_files
+        for entry in in_parallel(lambda name, _: examine(self.storage, name), list(names), threads):
+            self.put(entry)
+
+    def judged(self, entry: Entry) -> Entry:
+        """The entry, as damaged if it has failed a checksum."""
+        problem = self.failed_checksums.get(f"{entry.name}/{entry.save_id}")
+        return entry.damaged(problem) if problem and entry.condition is Condition.COMMITTED else entry
+
+    def put(self, entry: Entry) -> None:
+        entry = self.judged(entry)
+        old = self.entries.get(entry.name)
+        if old is None or (old.condition, old.save_id) != (entry.condition, entry.save_id):
+            self.version += 1
+        self.entries[entry.name] = entry
+        self._names.add(entry.name)
+        unsettled = entry.condition is Condition.INCOMPLETE or entry.markers
+        (self._unsettled.add if unsettled else self._unsettled.discard)(entry.name)
+
+    def forget(self, name: str) -> None:
+        self.version += self.entries.pop(name, None) is not None
+        self._names.discard(name)
+        self._unsettled.discard(name)
+
+    def mark_damaged(self, entry: Entry, problem: str) -> None:
+        """Remember damage that a listing does not show."""
+        self.failed_checksums[f"{entry.name}/{entry.save_id}"] = problem
+        self.put(entry.damaged(problem))
+
+    def unsettled(self) -> list[Entry]:
+        """The entries that are incomplete, or still hold a marker."""
+        return [self.entries[name] for name in self._unsettled]
+
+    def free_name(self, step: int) -> str:
+        """The name for a new directory: one past every other of its step."""
+        plain = f"step-{step:08d}"
+        taken = [
+            name for name in (*self._names, *self.files) if name.startswith(plain) and step_of(name) == step
+        ]
+        if not taken:
+            return plain
+        return f"{plain}.{1 + max(int(name.partition('.')[2] or 0) for name in taken)}"
+
+
+def is_checkpoint_directory(storage: Storage) -> bool:
+    """Whether a directory is one checkpoint, whole or not, rather than a root."""
+    listing = storage.listing()
+    if any(step_of(name) is not None for name in listing.directories):
+        return False
+    if step_of(storage.url().rstrip("/").rpartition("/")[2]) is not None:
+        return True
+    if any(re.fullmatch(r"index-[0-9a-f]{16}\.json", name) for name in listing.files):
+        return True
+    with suppress(MissingFileError):
+        return MANIFEST in listing.files and looks_sealed(storage.read(MANIFEST, 64))
+    return False
+
+
+def require_root(storage: Storage) -> None:
+    if is_checkpoint_directory(storage):
+        url = storage.url().rstrip("/")
+        instead = f"Pass {url.rpartition('/')[0]} instead"
+        raise Failure(
+            Code.BAD_PATH,
+            f"{url} is one checkpoint's directory, but a root that holds many is needed.",
+            f"{instead}; to load just this one, use distckpt.load(path, state).",
+            f"{instead}.",
+        ).error()
+
+
+def was_pruned(entry: Entry) -> bool:
+    """Whether what looked like damage was a running job removing the checkpoint."""
+    now = examine(entry.storage, entry.name)
+    return now.condition is Condition.INCOMPLETE or now.save_id not in ("", entry.save_id)

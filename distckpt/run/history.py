@@ -1,0 +1,266 @@
+"""A run's checkpoints in order: as a pure function of entries, and as a root and its mirror hold them."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import attrgetter
+
+from distckpt.errors import Code, Failure, StorageError
+from distckpt.format.manifest import NewerFormatError
+from distckpt.process.threads import Deadline, DeadlinePassed, Worker
+from distckpt.run.catalog import Catalog, Condition, Entry, second_looks
+from distckpt.run.retention import Retention
+from distckpt.storage import Storage
+
+logger = logging.getLogger("distckpt")
+
+Lineage = list[tuple[int, int]]
+
+_CHOOSE_A_STEP = "Choose a step; `distckpt ls` shows them."
+
+
+class Timeline:
+    def __init__(self, entries: Iterable[Entry], lineage: Sequence[tuple[int, int]] = ()) -> None:
+        """Of two copies of one checkpoint, the one that comes first in `entries` is preferred."""
+        self.entries = list(entries)
+        self.lineage: Lineage = merged(
+            {*lineage, *(span for each in self.entries if each.manifest for span in each.manifest.superseded)}
+        )
+        self.newest_sequence = max((each.sequence for each in self.entries), default=0)
+        self.unsound = [each for each in self.entries if each.condition is not Condition.COMMITTED]
+        committed = [each for each in reversed(self.entries) if each.condition is Condition.COMMITTED]
+        if self.lineage:
+            committed = [each for each in committed if not self.is_superseded(each)]
+        # Two jobs that commit at the same moment share a sequence number, and all readers must still agree.
+        self.loadable = sorted(committed, key=attrgetter("sequence", "step", "save_id"))
+        """Oldest first, with mirrored copies, and with the replaced ones that are not yet removed."""
+        newest = {each.step: each for each in self.loadable}
+        self.live = [each for each in self.loadable if newest[each.step] is each]
+        """The run's checkpoints: one for each step, oldest first."""
+
+    def is_superseded(self, entry: Entry) -> bool:
+        return any(first <= entry.sequence <= last for first, last in self.lineage)
+
+    @property
+    def damaged(self) -> list[Entry]:
+        return [each for each in self.unsound if each.condition is Condition.DAMAGED]
+
+    def replaced(self) -> list[Entry]:
+        """Committed directories whose step has been saved again."""
+        if len(self.live) == len(self.loadable):
+            return []
+        current = {each.save_id for each in self.live}
+        return [each for each in self.loadable if each.save_id not in current]
+
+    def statuses(self) -> dict[str, str]:
+        """By name: ok, superseded, replaced, incomplete, damaged or newer."""
+        found = {
+            entry.name: "superseded" if entry.condition is Condition.COMMITTED else entry.condition.value
+            for entry in self.entries
+        }
+        found |= {entry.name: "replaced" for entry in self.loadable}
+        return found | {entry.name: "ok" for entry in self.live}
+
+    def require_readable(self) -> None:
+        """A manifest that we cannot read might be the newest, or might supersede any other."""
+        for entry in self.unsound:
+            if entry.condition is Condition.NEWER:
+                raise NewerFormatError(entry.problem)
+
+    def damaged_since(self, entry: Entry | None) -> list[Entry]:
+        """The damaged directories that were, as far as can be told, committed after `entry`."""
+        if entry is None or entry.manifest is None:
+            return self.damaged
+        passed_over = entry.manifest.passed_over
+        return [
+            each
+            for each in self.damaged
+            if (
+                each.sequence > entry.sequence and not self.is_superseded(each)
+                if each.manifest
+                else each.step >= entry.step and each.name not in passed_over and each.name != entry.name
+            )
+        ]
+
+    def select(self, which: int | str, retention: Retention | None, root: str) -> Entry:
+        """The checkpoint meant by a step, "latest" or "best", with no fallback past a damaged one.
+
+        Without `retention`, "best" goes by the policy in the newest manifest.
+        """
+        *_, entry = self.meant_by(which, retention, root)
+        if entry.condition is Condition.DAMAGED:
+            raise no_fallback(entry)
+        return entry
+
+    def meant_by(self, which: int | str, retention: Retention | None, root: str) -> list[Entry]:
+        """What `select` gives, or else the damaged directories that stand in its way."""
+        self.require_readable()
+        if which == "latest":
+            entry = self.live[-1] if self.live else None
+            damaged = self.damaged_since(entry)
+        elif which == "best":
+            entry = self._best(retention, root)
+            damaged = [each for each in self.damaged if entry in (each, None)]
+        else:
+            entry = next((each for each in self.live if each.step == which), None)
+            damaged = [each for each in self.damaged_since(entry) if each.step == which]
+        if damaged:
+            return damaged
+        if entry is None:
+            raise self._not_found(which, root).error()
+        return [entry]
+
+    def _best(self, retention: Retention | None, root: str) -> Entry | None:
+        """A damaged one competes too, unless its step has a good copy or was saved again."""
+        if not self.live:
+            return None
+        assert self.live[-1].manifest is not None
+        retention = retention or Retention.of(self.live[-1].manifest)
+        if retention.metric is None:
+            cause = f"{root} has no best checkpoint, as no metric is set."
+            advice = "Give the manager metric='val_loss' or the like."
+            raise Failure(Code.NOT_FOUND, cause, advice, _CHOOSE_A_STEP).error()
+        damaged = [each for each in self.damaged if each.manifest and not self.is_superseded(each)]
+        by_step = {each.step: each for each in sorted([*damaged, *self.live], key=attrgetter("sequence"))}
+        return next(iter(retention.ranked(list(by_step.values()))), None)
+
+    def _not_found(self, which: int | str, root: str) -> Failure:
+        not_found = partial(Failure, Code.NOT_FOUND)
+        if not self.live:
+            advice = "Check the path; only resume() accepts an empty root."
+            return not_found(f"{root} holds no checkpoint.", advice, "Check the path.")
+        if which == "best":
+            cause = f"no checkpoint in {root} has the metric that ranks them."
+            return not_found(cause, "Pass it in save(metrics=...).", _CHOOSE_A_STEP)
+        for entry in self.entries:
+            if entry.step == which and entry.condition is Condition.COMMITTED:
+                return not_found(
+                    f"step {which} was superseded by a rollback.",
+                    f"To load it anyway: distckpt.load({entry.url!r}, state).",
+                    f"To use it anyway, give its directory, {entry.url!r}.",
+                )
+        steps = ", ".join(str(each.step) for each in self.live[-20:])
+        return not_found(
+            f"{root} has no step {which}. It has {'..., ' if len(self.live) > 20 else ''}{steps}."
+        )
+
+
+def no_fallback(entry: Entry) -> Exception:
+    return Failure(
+        Code.DAMAGED,
+        f"step {entry.step} is damaged: {entry.problem}",
+        "Load another step, or call resume(), which takes the newest good one.",
+        "Choose another with --step; `distckpt ls` shows them.",
+    ).error()
+
+
+def merged(spans: Iterable[tuple[int, int]]) -> Lineage:
+    lineage: Lineage = []
+    for first, last in sorted(spans):
+        if lineage and first <= lineage[-1][1] + 1:
+            lineage[-1] = lineage[-1][0], max(last, lineage[-1][1])
+        elif first <= last:
+            lineage.append((first, last))
+    return lineage
+
+
+def survey(storage: Storage) -> Timeline:
+    catalog = Catalog(storage)
+    catalog.survey()
+    return Timeline(catalog.entries.values())
+
+
+class MirrorView:
+    """What the mirror held when it was last seen. One that hangs is an outage, not the end of the job."""
+
+    def __init__(self, storage: Storage, timeout: float, progress: Callable[[], None]) -> None:
+        """`progress` is called while a look is under way, so that other ranks go on waiting."""
+        self._deadline, self._progress = Deadline(timeout), progress
+        self.catalog = Catalog(storage.reporting_to(self._deadline.renew))
+        self._seen: Sequence[Entry] = ()
+        """Replaced, never changed, so that the mirror's thread may use it too."""
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [self.catalog.judged(each) for each in self._seen]
+
+    def update(self, entries: Iterable[Entry]) -> None:
+        self._seen = tuple(entries)
+
+    def survey(self) -> None:
+        self.in_time(self.catalog.survey)
+        self.update(self.catalog.entries.values())
+
+    def recheck(self, entry: Entry) -> Entry:
+        self.in_time(partial(self.catalog.recheck, [entry.name]))
+        fresh = self.catalog.entries[entry.name]
+        self.update([fresh, *(each for each in self._seen if each.name != entry.name)])
+        return fresh
+
+    def in_time(self, look: Callable[[], object]) -> None:
+        """Run `look`, and raise `StorageError` once the mirror has been silent for the timeout."""
+        worker, catalog = Worker("distckpt-survey"), self.catalog
+        try:
+            worker.run(look, self._deadline, self._progress)
+        except DeadlinePassed:
+            self.catalog = Catalog(catalog.storage, catalog.failed_checksums)  # the look may yet go on
+            raise StorageError(
+                f"{catalog.storage.url()} did not answer for {self._deadline.seconds:g} s."
+            ) from None
+
+
+def warn_of_outage(error: BaseException) -> None:
+    logger.warning("the mirror is not working, and will be caught up with later: %s", error)
+
+
+class History:
+    """What a root and its mirror hold, as one timeline. It only reads."""
+
+    def __init__(self, root: Storage, mirror: MirrorView | None = None) -> None:
+        self.root, self.catalog, self.mirror = root, Catalog(root), mirror
+        self._cached: tuple[object, Timeline] | None = None
+
+    def local(self) -> Timeline:
+        """The root's own checkpoints, under the lineage of both places."""
+        lineage = Timeline(self.mirror.entries).lineage if self.mirror else []
+        key = self.catalog.version, lineage
+        if self._cached is None or self._cached[0] != key:
+            self._cached = key, Timeline(self.catalog.entries.values(), lineage)
+        return self._cached[1]
+
+    def timeline(self) -> Timeline:
+        return (
+            Timeline([*self.catalog.entries.values(), *self.mirror.entries]) if self.mirror else self.local()
+        )
+
+    def survey(self) -> StorageError | None:
+        """Look at both places afresh. Returns the mirror's outage, if it has one."""
+        self.catalog.survey()
+        self._await_files()
+        try:
+            if self.mirror:
+                self.mirror.survey()
+        except StorageError as error:
+            warn_of_outage(error)
+            return error
+        return None
+
+    def recheck(self, entry: Entry, damage: str | None = None) -> Entry:
+        """Look at a directory of the root or the mirror afresh, noting damage that a load has found."""
+        mirror = None if entry.storage is self.root else self.mirror
+        if damage is not None:
+            (mirror or self).catalog.mark_damaged(entry, damage)
+        if mirror:
+            return mirror.recheck(entry)
+        self.catalog.recheck([entry.name])
+        return self.catalog.entries[entry.name]
+
+    def _await_files(self) -> None:
+        """Before the newest checkpoints are given up for lack of a file, give it time to show here."""
+        looks = second_looks()
+        while any(each.lacks_files for each in self.catalog.entries.values()):
+            timeline = Timeline(self.catalog.entries.values())
+            newer = timeline.damaged_since(timeline.live[-1] if timeline.live else None)
+            if not any(each.lacks_files for each in newer) or not next(looks, False):
+                return
+            self.catalog.survey()

@@ -1,0 +1,49 @@
+"""Finding out, at start-up, whether the root can be written and whether all ranks see it."""
+
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from distckpt.errors import Failure, StorageError
+from distckpt.storage import MissingFileError, Storage, StorageFullError
+
+PROBE_PREFIX = ".distckpt-probe-"
+
+
+def leave(storage: Storage) -> str:
+    """Create the root and a file in it, and return that file's name."""
+    name = PROBE_PREFIX + secrets.token_hex(8)
+    try:
+        storage.make_directory("")
+        try:
+            storage.write(name, lambda: [b"\n"], 1)  # a FUSE mount may store an empty one after its removal
+        except StorageFullError:
+            storage.write(name, list, 0)  # a job can still resume from a full disk
+    except StorageError as error:
+        advice = "A manager needs a root that it can write to. To load without that, use distckpt.load()."
+        failure = Failure.of(error)
+        raise replace(failure, cause=f"{failure.cause}.", advice=advice).error() from error
+    return name
+
+
+def take_back(storage: Storage, name: str) -> None:
+    with suppress(StorageError):  # the next save sweeps it up
+        storage.remove([name])
+
+
+def shares(storage: Storage, name: str, patience: float) -> bool:
+    """Whether this rank sees rank 0's probe, and can write beside it."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            storage.listing()  # makes an NFS client look again
+            storage.read(name, 1)
+            take_back(storage, leave(storage))
+            return True
+        except MissingFileError:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+        except StorageError:
+            return False

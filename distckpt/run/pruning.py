@@ -1,0 +1,133 @@
+"""Removing what retention no longer keeps, and what failed saves left behind. Needs no torch."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from distckpt.errors import StorageError
+from distckpt.format.manifest import join
+from distckpt.run.catalog import UNKNOWN_SEQUENCE, Catalog, Condition, Entry
+from distckpt.run.commit import delete, sweep
+from distckpt.run.history import Timeline, merged
+from distckpt.run.retention import Retention
+
+logger = logging.getLogger("distckpt")
+
+
+class Plan(NamedTuple):
+    doomed: dict[Entry, str]
+    """With the reason: expired, replaced, superseded, damaged or incomplete."""
+    spared: dict[Entry, str]
+    """What a user might expect to go, and why it stays."""
+    kept: list[Entry]
+
+
+def plan(
+    catalog: Catalog,
+    retention: Retention,
+    timeline: Callable[[], Timeline],
+    *,
+    saved: Iterable[Entry] = (),
+    thorough: bool = False,
+) -> Plan:
+    """What goes from a root or a mirror. `timeline` gives the catalog's timeline as it then stands.
+
+    A job removes what has expired, abandoned directories, and the damaged ones of steps that it has just
+    `saved` again. A `thorough` plan also takes all that is superseded or damaged.
+    """
+    expired = dict.fromkeys(_expired(catalog, retention, timeline))
+    now = timeline()
+    kept = [entry for entry in now.live if entry not in expired]
+    if thorough:
+        return _thorough_plan(now, kept)
+    unsound = {entry.name for entry in now.unsound}
+    steps = {entry.step for entry in saved if entry.name in catalog.entries and entry.name not in unsound}
+    doomed = dict.fromkeys(expired, "expired") | dict.fromkeys(now.replaced(), "replaced")
+    doomed |= dict.fromkeys(abandoned(catalog, now.newest_sequence), "incomplete")
+    return Plan(doomed | {entry: "damaged" for entry in now.damaged if entry.step in steps}, {}, kept)
+
+
+def _thorough_plan(timeline: Timeline, kept: list[Entry]) -> Plan:
+    doomed, spared = {}, {}
+    recorded, statuses = Timeline(kept).lineage, timeline.statuses()
+    for entry in sorted(set(timeline.entries) - set(kept), key=lambda each: -each.sequence):
+        lineage = merged([*recorded, *(entry.manifest.superseded if entry.manifest else ())])
+        if entry.is_being_written:
+            spared[entry] = entry.detail()
+        elif not kept and entry.condition is not Condition.INCOMPLETE:
+            spared[entry] = "the root has no good checkpoint, so this may be all that is left of the run."
+        elif entry.lacks_files and entry.storage.syncs_late and entry in timeline.damaged_since(kept[-1]):
+            spared[entry] = "its files may still be on their way to this drive."
+        elif lineage != recorded:
+            # Even with the superseded ones gone from here, a mirror may still hold them.
+            spared[entry] = "it holds the only record of a rollback, until the run next saves."
+            recorded = lineage
+        else:
+            doomed[entry] = "expired" if statuses[entry.name] == "ok" else statuses[entry.name]
+    return Plan(doomed, spared, kept)
+
+
+def _expired(catalog: Catalog, retention: Retention, timeline: Callable[[], Timeline]) -> list[Entry]:
+    """What may go, once a fresh look has shown that the checkpoints which displace it are whole."""
+    confirmed: set[str] = set()
+    while True:
+        now = timeline()
+        replaced = now.replaced()
+        doomed = [*replaced, *retention.expired(now.live)]
+        if not doomed:
+            return []
+        steps = {each.step for each in replaced}
+        staying = [*retention.contenders(now.live), *(each for each in now.live if each.step in steps)]
+        unconfirmed = {each.name for each in staying} - confirmed
+        if not unconfirmed:
+            for entry in staying:
+                if entry.markers:  # its writer may have been killed before the manifest was durable
+                    entry.storage.sync_directory(entry.name)
+            return doomed
+        catalog.recheck(unconfirmed)
+        confirmed |= unconfirmed
+
+
+def abandoned(catalog: Catalog, newest_sequence: int) -> list[Entry]:
+    """The incomplete directories that no one can still finish."""
+    return [
+        each
+        for each in catalog.unsettled()
+        if each.abandoned(newest_sequence) or _overtaken_by_the_clock(each, catalog)
+    ]
+
+
+def _overtaken_by_the_clock(entry: Entry, catalog: Catalog) -> bool:
+    """For a marker that a kill left empty, only its age tells whether a commit has come since."""
+    if (writer := entry.writer) is None or writer.sequence != UNKNOWN_SEQUENCE:
+        return False
+    manifests = (each.manifest for each in catalog.entries.values() if each.manifest)
+    return any(manifest.created.timestamp() > writer.updated for manifest in manifests)
+
+
+def remove(
+    catalog: Catalog,
+    entries: Iterable[Entry],
+    claim: Callable[[Entry], bool] = lambda _: True,
+) -> list[Entry]:
+    """Delete each entry that `claim` grants, and return those now gone. A failure only warns."""
+    removed = []
+    for entry in entries:
+        if claim(entry):
+            catalog.forget(entry.name)  # whatever is left of it, the next refresh looks afresh
+            try:
+                if entry.condition is not Condition.INCOMPLETE:
+                    delete(catalog.storage, entry.name)
+                elif not sweep(catalog.storage, entry.name):
+                    continue
+                removed.append(entry)
+            except StorageError as error:
+                logger.warning("%s was not removed; the next save tries again: %s", entry.url, error)
+    return removed
+
+
+def clear_markers(catalog: Catalog, staying: Sequence[Entry]) -> None:
+    """Remove the marker from committed directories whose writer stopped just before it could."""
+    for entry in catalog.unsettled():
+        if entry.condition is Condition.COMMITTED and entry in staying:
+            catalog.storage.remove([join(entry.name, marker) for marker in entry.markers])

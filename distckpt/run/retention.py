@@ -1,0 +1,61 @@
+"""Which checkpoints to keep."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from distckpt.format.manifest import Manifest, Rules
+
+
+class Scored(Protocol):
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def metrics(self) -> Mapping[str, float]: ...
+
+
+C = TypeVar("C", bound=Scored)
+
+
+@dataclass(frozen=True)
+class Retention(Rules):
+    """The rules. Each method takes a run's checkpoints in commit order, oldest first."""
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Retention:
+        """The rules that a checkpoint was saved with."""
+        return cls(**vars(manifest.retention))
+
+    def ranked(self, checkpoints: Sequence[C]) -> list[C]:
+        """Those that have the metric, best first. The earlier step wins a tie."""
+        if (metric := self.metric) is None:
+            return []
+        sign = 1 if self.mode == "min" else -1
+        scored = [each for each in checkpoints if not math.isnan(each.metrics.get(metric, math.nan))]
+        return sorted(scored, key=lambda each: (sign * each.metrics[metric], each.step))
+
+    def contenders(self, checkpoints: Sequence[C]) -> list[C]:
+        """Those that stay by displacing others: the last, the best, and the newest healthy one."""
+        best = self.ranked(checkpoints)[: self.keep_best] if self.keep_best else []
+        healthy = newest_finite(checkpoints)
+        return [*checkpoints[-(self.keep_last or 1) :], *best, *([] if healthy is None else [healthy])]
+
+    def expired(self, checkpoints: Sequence[C]) -> list[C]:
+        """Those that no rule keeps."""
+        if not (self.keep_last or self.keep_best or self.keep_every):
+            return []
+        kept = {each.step for each in self.contenders(checkpoints)}
+        every = self.keep_every
+        return [each for each in checkpoints if (not every or each.step % every) and each.step not in kept]
+
+
+def newest_finite(checkpoints: Sequence[C]) -> C | None:
+    """The newest checkpoint that has metrics, all finite: the way back for a run that diverged."""
+    for each in reversed(checkpoints):
+        if each.metrics and all(map(math.isfinite, each.metrics.values())):
+            return each
+    return None

@@ -1,0 +1,1 @@
+"""The save pipeline and its stages."""

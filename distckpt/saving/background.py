@@ -1,0 +1,80 @@
+"""The one save that may be in flight, and what has to wait for it."""
+
+import logging
+import threading
+
+from distckpt.comm.failures import Call
+from distckpt.comm.ranks import Ranks
+from distckpt.process.threads import Task, before_threads_stop
+from distckpt.run.coordinator import Run
+from distckpt.saving.pipeline import Collected, Saved, store
+from distckpt.saving.staging import Stage
+
+logger = logging.getLogger("distckpt")
+
+
+class Background:
+    def __init__(self, ranks: Ranks, run: Run) -> None:
+        """`ranks` is a channel of its own, so that the training thread can go on using the manager's."""
+        self._ranks, self._run = ranks, run
+        self.stage = Stage()
+        self._task: Task[Saved] | None = None
+        self._lock = threading.Lock()
+        self._writing = False
+        self._closing: bool | None = None
+        """Once the manager has closed: whether the mirror is to be finished."""
+        self.watched = False
+        """Until the ranks have agreed that the save has ended. One of them may have waited for it alone."""
+        before_threads_stop(self._at_exit)
+
+    @property
+    def ended(self) -> bool:
+        return self._task is None or self._task.done
+
+    @property
+    def failed(self) -> bool:
+        return self._task is not None and self._task.error is not None
+
+    def start(self, call: Call, save: Collected) -> None:
+        self._writing = self.watched = True
+        self._task = Task(lambda: self._store(call, save), "distckpt-save")
+
+    def stop_watching(self) -> None:
+        self.watched = False
+
+    def take(self) -> Saved | None:
+        """Wait for the save in flight, which ends alike on all ranks, and raise its error once."""
+        if (task := self._task) is None:
+            return None
+        task.join()
+        self._task = None
+        return task.result()
+
+    def close(self, finish_mirroring: bool) -> None:
+        """Close the channel and the run. A save in flight goes on first, as it may be the run's last."""
+        self.stage.release()
+        with self._lock:
+            self._closing, writing = finish_mirroring, self._writing
+        if not writing:
+            self._finish(finish_mirroring)
+
+    def _store(self, call: Call, save: Collected) -> Saved:
+        try:
+            with self._ranks.meeting(call):
+                return store(self._ranks, self._run, save)
+        except Exception as error:
+            logger.error("the background save of step %d failed: %s", save.request.step, error)
+            raise
+        finally:
+            with self._lock:
+                self._writing, closing = False, self._closing
+            if closing is not None:
+                self._finish(closing)
+
+    def _finish(self, finish_mirroring: bool) -> None:
+        self._ranks.close()
+        self._run.close(finish_mirroring)
+
+    def _at_exit(self) -> None:
+        if self._task is not None:
+            self._task.join()

@@ -1,0 +1,228 @@
+"""The save pipeline. `collect` needs the live objects; `store` does the rest, perhaps in the background.
+
+Each `ranks.together` is one exchange between the ranks: what fails in it on one is raised on all.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
+from typing import Any
+
+import msgspec
+
+from distckpt.checkpoint import Checkpoint, describe_size
+from distckpt.comm.ranks import Ranks, each_item, outcome_on_failure
+from distckpt.errors import CheckpointError, Outcome, Result, StorageError
+from distckpt.format.manifest import FileEntry, as_numbers, mean_over_ranks
+from distckpt.format.snapshot import ItemSnapshot, Shards
+from distckpt.format.stored import StoredCheckpoint
+from distckpt.format.writer import CheckpointWriter
+from distckpt.run.catalog import Entry
+from distckpt.run.coordinator import Announcement, Coordinator, Destination, Run
+from distckpt.saving.gathering import gathering
+from distckpt.saving.ownership import Ownership, WriteAssignment
+from distckpt.saving.plan import Contents, Plan, Share, compare, holdings_of, make_plan, share_of, values_of
+from distckpt.saving.staging import Stage
+from distckpt.state.adapter import Adapter
+from distckpt.state.shards import synchronize
+
+logger = logging.getLogger("distckpt")
+
+_Offer = tuple[dict[str, float], str | None]
+"""A rank's metrics, and the id of its plan if that still fits its state."""
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    step: int
+    metrics: Mapping[str, Any] | None
+    adapters: Callable[[], Mapping[str, Adapter]]
+    reuse_unchanged: bool = False
+    started: float = field(default_factory=time.perf_counter)
+
+
+@dataclass(frozen=True)
+class Collected:
+    """One rank's part of a save. After a copy to the stage, it no longer refers to live memory."""
+
+    request: SaveRequest
+    announced: Announcement
+    not_saved: Outcome
+    metrics: dict[str, float]
+    plan: Plan
+    share: Share
+
+    def record(self, world_size: int) -> Checkpoint:
+        """What is known of the checkpoint before it has committed."""
+        return Checkpoint(
+            step=self.request.step,
+            path=self.announced.path,
+            metrics=dict(self.metrics),
+            format=self.plan.format,
+            world_size=world_size,
+            size_bytes=0,
+            created=datetime.now(timezone.utc),
+            committed=False,
+        )
+
+
+@dataclass(frozen=True)
+class _Assigned:
+    tensors: dict[str, Shards]
+    """What this rank writes, or sends to rank 0 for a full checkpoint."""
+    destination: Destination
+    not_saved: Outcome
+    contents: Contents | None
+    """On rank 0."""
+
+
+class Saved(msgspec.Struct, frozen=True, array_like=True):
+    checkpoint: Checkpoint
+    records: bytes
+    """The run's checkpoints afterwards; see `Coordinator.records`."""
+
+
+def collect(
+    ranks: Ranks, run: Run, request: SaveRequest, plan: Plan | None, stage: Stage | None
+) -> Collected:
+    """Opens the meeting. `plan` is the last save's, which stands until some rank's layout changes."""
+    announced = ranks.on_leader(
+        "checking the step", lambda: run.coordinator.announce(request.step), Announcement
+    )
+    not_saved = Outcome(Result.NOT_SAVED, request.step, announced.intact)
+    with ranks.together("collecting state", not_saved):
+        metrics, snapshot = _capture(request, in_place=stage is None)
+        holdings, values = holdings_of(snapshot), values_of(snapshot)
+        plan_id = plan.id if plan and plan.holdings == holdings else None
+        metrics, plan_stands = ranks.decide((metrics, plan_id), _Offer, _agree, tuple[dict[str, float], bool])
+    if plan is None or not plan_stands:
+        with ranks.together("planning", not_saved):
+            plan = make_plan(ranks, holdings, run.format, announced.save_id)
+    share = share_of(snapshot, values, plan)
+    if stage is not None:
+        with ranks.together("copying state", not_saved):
+            share = share.with_tensors(stage.copy(share.tensors()))
+    return Collected(request, announced, not_saved, metrics, plan, share)
+
+
+def store(ranks: Ranks, run: Run, save: Collected) -> Saved:
+    try:
+        assigned = _assign(ranks, run, save)
+        with _unless_swept(ranks, run, assigned.not_saved):
+            files = _write(ranks, run, save, assigned)
+            entry = _commit(ranks, run, save, files, assigned.not_saved)
+    except BaseException:
+        if ranks.leads:
+            run.coordinator.abort()
+        raise
+    with ranks.together("pruning", Outcome(Result.SAVED, save.request.step)):
+        ranks.gather(None, None)
+        saved = _prune(run.coordinator, entry, save.request.started) if entry else None
+        return ranks.broadcast(saved, Saved)
+
+
+def why_busy(adapters: Mapping[str, Adapter]) -> str | None:
+    reasons = ((name, adapter.busy()) for name, adapter in adapters.items())
+    return next((f"{name!r} cannot be saved now: {reason}" for name, reason in reasons if reason), None)
+
+
+def _capture(request: SaveRequest, in_place: bool) -> tuple[dict[str, float], dict[str, ItemSnapshot]]:
+    """With `in_place`, helper threads will read the live memory, so the devices have to finish first."""
+    try:
+        metrics = as_numbers(request.metrics)
+    finally:  # even with bad metrics: the other ranks' adapters may be waiting in a collective
+        if reason := why_busy(adapters := request.adapters()):
+            raise CheckpointError(reason)
+        snapshot = each_item("collecting", adapters, lambda _, adapter: adapter.capture())
+    if in_place:
+        every = (shards for item in snapshot.values() for shards in item.tensors.values())
+        synchronize(piece.data for shards in every for piece in shards.pieces)
+    return metrics, snapshot
+
+
+def _agree(offers: list[_Offer]) -> tuple[dict[str, float], bool]:
+    """The mean of each metric, and whether all ranks can go on with one and the same plan."""
+    plans = {plan_id for _, plan_id in offers}
+    return mean_over_ranks([metrics for metrics, _ in offers]), len(plans) == 1 and None not in plans
+
+
+def _assign(ranks: Ranks, run: Run, save: Collected) -> _Assigned:
+    """Compare what may differ between ranks, give every piece a writer, and create the directory."""
+    with ranks.together("comparing state", save.not_saved):
+        contents = compare(ranks, save.share, save.plan)
+        created = _create(run.coordinator, save, contents.ownership) if contents else None
+        everyones = contents.assignments if contents else []
+        mine, destination = ranks.scatter(everyones, list[WriteAssignment], created, Destination)
+    not_saved = replace(save.not_saved, size=destination.size)
+    return _Assigned(save.share.assigned(mine), destination, not_saved, contents)
+
+
+def _create(coordinator: Coordinator, save: Collected, ownership: Ownership) -> Destination:
+    request, size = save.request, ownership.size_bytes
+    folders = {where.partition(":")[0] for where, _, _ in ownership.stored()}
+    with outcome_on_failure(replace(save.not_saved, size=size)):
+        return coordinator.begin(request.step, save.announced.save_id, folders, size, request.reuse_unchanged)
+
+
+def _write(ranks: Ranks, run: Run, save: Collected, assigned: _Assigned) -> list[FileEntry]:
+    contents, destination = assigned.contents, assigned.destination
+    previous = StoredCheckpoint(run.root, *destination.previous) if destination.previous else None
+    writer = CheckpointWriter(
+        run.root, destination.name, save.announced.save_id, ranks.rank, ranks.progress, previous
+    )
+    source: AbstractContextManager[dict[str, Shards]] = nullcontext(assigned.tensors)
+    if save.plan.format == "full" and ranks.size > 1:
+        source = gathering(
+            ranks, assigned.tensors, contents.ownership if contents else None, assigned.not_saved
+        )
+    keep_alive = run.coordinator.keep_alive if ranks.leads else None
+    try:
+        with source as tensors, ranks.together("writing", assigned.not_saved, on_beat=keep_alive):
+            files = writer.write(tensors)
+            return [*files, writer.write_index(contents.index)] if contents else files
+    except BaseException:
+        # Rank 0 may have cleaned up long ago. It cannot commit, as this rank never reports its files.
+        if not ranks.leads:
+            with suppress(CheckpointError):
+                writer.remove_files()
+        raise
+
+
+def _commit(
+    ranks: Ranks, run: Run, save: Collected, files: list[FileEntry], not_saved: Outcome
+) -> Entry | None:
+    """Rank 0 gets the new entry. A rank that hears no answer cannot know whether there is one."""
+    step, entry = save.request.step, None
+    with ranks.together("committing", not_saved):
+        if everyones := ranks.gather(files, list[FileEntry]):
+            entry = run.coordinator.commit(step, save.metrics, save.plan.format, everyones)
+        with outcome_on_failure(Outcome(Result.SAVED if entry else Result.PERHAPS_SAVED, step)):
+            ranks.broadcast(None, None)
+    return entry
+
+
+def _prune(coordinator: Coordinator, entry: Entry, started: float) -> Saved:
+    removed, retention = coordinator.prune([entry]), coordinator.retention
+    if logger.isEnabledFor(logging.INFO):
+        facts = [f"{describe_size(entry.size_bytes)} in {time.perf_counter() - started:.1f} s"]
+        if retention.metric in entry.metrics:
+            facts.append(f"{retention.metric}={entry.metrics[retention.metric]:.4g}")
+            best = retention.ranked(coordinator.history.timeline().live)[:1]
+            facts += ["best" for each in best if each.save_id == entry.save_id]
+        steps = [str(each.step) for each in removed if each.step != entry.step]
+        gone = f"; removed step{'s' * (len(steps) > 1)} {', '.join(steps)}" if steps else ""
+        logger.info("saved step %d (%s)%s", entry.step, ", ".join(facts), gone)
+    return Saved(entry.record(), coordinator.records())
+
+
+@contextmanager
+def _unless_swept(ranks: Ranks, run: Run, not_saved: Outcome) -> Iterator[None]:
+    """Another job that commits sweeps this directory away, which at first looks like a storage fault."""
+    try:
+        yield
+    except StorageError:
+        ranks.on_leader("looking for another job", lambda: run.coordinator.require_intact(), None, not_saved)
+        raise

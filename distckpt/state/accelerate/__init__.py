@@ -1,0 +1,1 @@
+"""The Accelerator and what it prepares. Import this only once accelerate is imported."""

@@ -1,0 +1,1 @@
+"""Data loaders and their positions."""

@@ -1,0 +1,1 @@
+"""Modules, under any wrapper."""

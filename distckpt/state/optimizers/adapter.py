@@ -1,0 +1,331 @@
+"""Optimizers, by parameter name. Nothing here steps one or looks at a gradient."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from distckpt.errors import UnsupportedValueError
+from distckpt.format.index import Sharing
+from distckpt.format.memory import Unusable
+from distckpt.format.snapshot import Field, ItemSnapshot, SavedItem, Shards
+from distckpt.state import torch_private
+from distckpt.state.adapter import OPTIMIZER, VALUE, Adapter, Capture, Context, Restore
+from distckpt.state.fsdp1 import member_shards, run_of
+from distckpt.state.models import Models, Part
+from distckpt.state.optimizers.allocation import KERNEL_CHOICES, StateTargets
+from distckpt.state.saved import CLASS, CONVERTED, EXTRA, GROUP, LOOSE, STATE, SavedOptimizer
+from distckpt.state.shards import Locator
+from distckpt.state.targets import LoadTargets, entries, tensor_key
+from distckpt.state.values.adapter import StatefulAdapter
+
+logger = logging.getLogger("distckpt")
+
+_STOCK = {name for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
+
+
+class Slot(NamedTuple):
+    """One tensor in the optimizer's groups."""
+
+    group: int
+    parameter: torch.Tensor
+    parts: list[Part]
+    loose: bool
+    """No module in the state holds it, so its value is saved with the optimizer."""
+    ours: bool
+    """False if its state is all on other ranks."""
+
+
+class OptimizerAdapter(Adapter):
+    def __init__(self, name: str, optimizer: Optimizer, context: Context, models: Models) -> None:
+        self.name = name
+        self.optimizer = optimizer
+        self.context = context
+        self.models = models
+        self.local = optimizer
+        """The optimizer that has this rank's state."""
+        zero = torch_private.imported("torch.distributed.optim", "ZeroRedundancyOptimizer")
+        if isinstance(optimizer, zero):
+            self.local = getattr(optimizer, "optim", optimizer)
+            if self.local is optimizer or not isinstance(self.local, Optimizer):
+                raise UnsupportedValueError(
+                    f"state[{name!r}] is a ZeroRedundancyOptimizer with overlap_with_ddp=True, whose state "
+                    "cannot be restored into a new one. Build it with overlap_with_ddp=False."
+                )
+        self._as_a_whole = StatefulAdapter(name, optimizer, context, models)
+
+    def is_partitioned(self) -> bool:
+        """Whether each rank may have state for parameters that the others have none for."""
+        slots = self._slots()
+        return self.local is not self.optimizer or any(slot.parts[0].member for slot in slots)
+
+    def capture(self) -> ItemSnapshot:
+        packed = self.local.state_dict()
+        if (states := _by_parameter(packed, self.local)) is None:
+            return self._as_a_whole.capture()
+        capture = Capture(self.name, OPTIMIZER, self.context.allow_pickle, self.models.locator)
+        fields = capture.snapshot.fields
+        capture.add(CLASS, type(self.local).__name__, Sharing.COMPARED)
+        groups = packed["param_groups"] if self.local is self.optimizer else self.optimizer.param_groups
+        for index, group in enumerate(groups):
+            capture.add(f"{GROUP}{index}", group_options(group), Sharing.COMPARED)
+        extra = {key: value for key, value in packed.items() if key not in ("state", "param_groups")}
+        if unowned := states.get(None):
+            extra["state"] = unowned
+        if extra:
+            capture.add(EXTRA, extra, Sharing.COMPARED)
+        if any(_is_converted(own, states.get(id(key))) for key, own in self.local.state.items()):
+            capture.add(CONVERTED, True, Sharing.COMPARED)
+        for group, parameter, parts, loose, ours in self._slots():
+            if loose:
+                capture.add(LOOSE + parts[0].name, parameter, Sharing.COMPARED)
+            for part in parts if ours else ():
+                if part.member is not None:
+                    capture.forget_ties()  # a flat parameter's state is that of each of its members
+                key = STATE + part.name
+                locate = partial(_locate, capture.locator, parameter, part)
+                tree = capture.encode(states.get(id(parameter), {}), key, locate)
+                fields[key] = Field([group, _shape(parameter, part), tree], Sharing.COMPARED)
+        return capture.snapshot
+
+    def prepare(self, saved: SavedItem) -> Restore:
+        load = LoadTargets(saved, self.context.allow_pickle)
+        if saved.kind == VALUE and (
+            torch_private.optimizer_has_own_loading(self.local)
+            or "param_groups" in (entries(saved.fields.get(VALUE)) or ())
+        ):
+            return self._as_a_whole.prepare(saved)
+        if saved.kind != OPTIMIZER:
+            return load.wrong_kind("an optimizer")
+        slots = self._slots()
+        _name_by_position(load, slots)
+        if load.mismatched:
+            return load.finish(lambda: None)
+        source = SavedOptimizer(load)
+        targets = StateTargets(load, source, self.local)
+        options = {}
+        for index, group in enumerate(self.optimizer.param_groups):
+            if index not in source.groups:
+                load.missing.append(f"{GROUP}{index}")
+                continue
+            options[index] = targets.options(index, group)
+            kind = source.fields.get(CLASS)
+            if kind != type(self.local).__name__ and _is_foreign(options[index], self.local, kind):
+                load.targets.clear()
+                load.misfit(CLASS, kind or "another optimizer", type(self.local).__name__)
+                return load.finish(lambda: None)
+        claimed = {CLASS, CONVERTED, EXTRA, *(f"{GROUP}{index}" for index in options)}
+        states = []
+        for slot in slots:
+            claimed.update(STATE + part.name for part in slot.parts)
+            if slot.loose:
+                claimed.add(key := LOOSE + slot.parts[0].name)
+                _bind_loose(load, key, slot.parameter)
+            fitting = [part for part in slot.parts if _fits(load, source, slot, part)]
+            if fitting and slot.ours:
+                group = options.get(slot.group) or self.optimizer.param_groups[slot.group]
+                live = self.local.state.get(slot.parameter, {})
+                states.append((slot, targets.states(slot.parameter, slot.parts, fitting, group, live)))
+        load.unclaimed = [key for key in source.fields if key not in claimed]
+        extra = source.mapping(source.fields.get(EXTRA))
+        return load.finish(partial(self._apply, options, states, extra, CONVERTED in source.fields))
+
+    def _slots(self) -> list[Slot]:
+        groups = self.optimizer.param_groups
+        named = self.models.parts([parameter for group in groups for parameter in group["params"]])
+        local = {id(parameter) for group in self.local.param_groups for parameter in group["params"]}
+        slots, seen = [], set()
+        for index, group in enumerate(groups):
+            unnamed = 0
+            for parameter in group["params"]:
+                if id(parameter) in seen:
+                    continue
+                seen.add(id(parameter))
+                parts = named.get(id(parameter)) or [Part(f"unnamed.{index}.{unnamed}")]
+                unnamed += id(parameter) not in named
+                member = parts[0].member
+                elsewhere = member is not None and not parts[0].elements and 0 not in member.shape
+                ours = id(parameter) in local and not elsewhere
+                slots.append(Slot(index, parameter, parts, id(parameter) not in named, ours))
+        return slots
+
+    def _apply(
+        self,
+        options: dict[int, dict[str, Any]],
+        states: list[tuple[Slot, list[dict[Any, Any]]]],
+        extra: dict[Any, Any],
+        converted: bool,
+    ) -> None:
+        local = self.local
+        loaded = {slot.parameter: self._merge(slot, parts) for slot, parts in states}
+        kept = {key: state for key, state in local.state.items() if isinstance(key, torch.Tensor)}
+        state = {key: own for key, own in (kept | loaded).items() if own}
+        for index, saved in options.items():
+            for optimizer in {self.optimizer, local}:
+                optimizer.param_groups[index].update(saved)
+        if torch_private.optimizer_has_own_loading(local):
+            _load_state_dict(local, state, extra)
+            if not converted:
+                _undo_casts(local, state)
+        else:
+            # load_state_dict would cast the state to the parameters' dtypes, in quadratic time.
+            local.state.clear()
+            local.state.update(state | extra.get("state", {}))
+            local.__setstate__({})
+
+    def _merge(self, slot: Slot, states: list[dict[Any, Any]]) -> dict[Any, Any]:
+        """One state for a flat parameter, from those of its members."""
+        fullest = max(states, key=len)
+        if len(states) > 1 and any(not _alike(state, fullest) for state in states):
+            logger.warning(
+                "state[%r]: %s and the parameters that FSDP has flattened with it were saved at different "
+                "step counts, and now share one. Pass use_orig_params=True to keep them apart.",
+                self.name,
+                slot.parts[0].name,
+            )
+        return fullest
+
+
+def _alike(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
+    return one.keys() == other.keys() and ("step" not in one or bool(one["step"] == other["step"]))
+
+
+def _by_parameter(packed: Any, optimizer: Optimizer) -> dict[int | None, Any] | None:
+    """Each parameter's state by its `id`, and the rest under None. None for a state dict of another form."""
+    try:
+        owners = {
+            number: id(parameter)
+            for saved, group in zip(packed["param_groups"], optimizer.param_groups, strict=True)
+            for number, parameter in zip(saved["params"], group["params"], strict=True)
+        }
+        states: dict[int | None, Any] = {None: {}}
+        for number, state in packed["state"].items():
+            if number in owners:
+                states[owners[number]] = dict(state)
+            else:
+                states[None][number] = state
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return None
+    return states
+
+
+def _is_converted(kept: Any, saved: Mapping[Any, Any] | None) -> bool:
+    return saved is not None and any(kept.get(key) is not value for key, value in saved.items())
+
+
+def _shape(parameter: torch.Tensor, part: Part) -> list[int] | None:
+    if part.member is not None:
+        return list(part.member.shape)
+    return None if is_lazy(parameter) else list(parameter.shape)
+
+
+def _locate(locator: Locator, parameter: torch.Tensor, part: Part, tensor: torch.Tensor) -> Shards:
+    """State that mirrors its parameter is shared as the parameter is."""
+    if part.group is not None:
+        if part.member is None:
+            if tensor.shape == parameter.shape:
+                return locator.locate(tensor, Sharing.WRAPPED, part.group)
+        elif tensor.shape == (part.elements,):
+            return member_shards(part.member, run_of(part.member, tensor), part.group)
+    return locator.locate(tensor, Sharing.COMPARED)
+
+
+def _name_by_position(load: LoadTargets, slots: list[Slot]) -> None:
+    """An optimizer imported from torch.save has #0, #1, ... for names. Pair them in order, as torch would."""
+    fields = load.saved.fields
+    keys = {key for key in fields if key.startswith(STATE)}
+    numbered = [f"{STATE}#{number}" for number in range(len(keys))]
+    if not keys or keys != set(numbered):
+        return
+    saved = f"{len(keys)} parameters known only by position"
+    if any(part.member and part.member.original is None for slot in slots for part in slot.parts):
+        load.misfit("param_groups", saved, "FSDP's flat parameters; pass it use_orig_params=True")
+    elif len(keys) != len(slots):
+        load.misfit("param_groups", saved, len(slots))
+    else:
+        names = {key: STATE + slot.parts[0].name for key, slot in zip(numbered, slots, strict=True)}
+        load.saved = replace(load.saved, fields={names.get(key, key): tree for key, tree in fields.items()})
+
+
+def _is_foreign(saved: Mapping[str, Any], optimizer: Optimizer, kind: object) -> bool:
+    """Whether an optimizer of another class, or of one that was not recorded, cannot stand for this one."""
+    if isinstance(kind, str) and (pair := {kind, type(optimizer).__name__}) <= _STOCK:
+        return pair != {"Adam", "AdamW"}  # Adamax, say, has Adam's options and another state
+    lacking = optimizer.defaults.keys() - saved.keys() - {*KERNEL_CHOICES, "differentiable", "maximize"}
+    # A state dict from an older torch lacks options too, but has none that this optimizer does not know.
+    unknown = saved.keys() - optimizer.param_groups[0].keys() - {"initial_lr"}
+    return bool(lacking and (kind or unknown))
+
+
+def _fits(load: LoadTargets, source: SavedOptimizer, slot: Slot, part: Part) -> bool:
+    key, shape = STATE + part.name, _shape(slot.parameter, part)
+    if (saved := source.parameters.get(part.name)) is None:
+        load.missing.append(key)
+        return False
+    if saved.group != slot.group:
+        load.misfit(key, f"in group {saved.group}", f"in group {slot.group}")
+    elif shape is None:
+        pass
+    elif saved.shape is not None and saved.shape != shape:
+        load.misfit(key, f"for the shape {saved.shape!r:.100}", shape)
+    elif saved.shape is None or part.member is not None:
+        # Factored state has a length of 1 on some axes, and cannot be flattened.
+        for found in source.shapes(part.name):
+            if len(found) == len(shape) and any(
+                size != whole and (size != 1 or part.member) for size, whole in zip(found, shape, strict=True)
+            ):
+                load.misfit(key, found, tuple(shape))
+    return key not in load.mismatched
+
+
+def _bind_loose(load: LoadTargets, key: str, parameter: torch.Tensor) -> None:
+    if (source := tensor_key(load.saved.fields.get(key))) is None:
+        load.missing.append(key)
+        return
+    try:
+        shards = load.locator.locate(parameter, Sharing.COMPARED)
+    except Unusable as problem:
+        load.mismatched[key] = str(problem)
+        return
+    if shards.shape == load.spec(source).shape:
+        load.bind(source, shards)
+    else:
+        load.misfit(key, load.spec(source).shape, shards.shape)
+
+
+def _load_state_dict(optimizer: Optimizer, state: dict[torch.Tensor, Any], extra: dict[Any, Any]) -> None:
+    """Go through a subclass's own loading and the hooks."""
+    numbers: dict[torch.Tensor, int] = {}
+    groups = [
+        {**group, "params": [numbers.setdefault(parameter, len(numbers)) for parameter in group["params"]]}
+        for group in optimizer.param_groups
+    ]
+    packed = {numbers[key]: dict(own) for key, own in state.items() if key in numbers}
+    optimizer.load_state_dict({**extra, "state": packed | extra.get("state", {}), "param_groups": groups})
+
+
+def _undo_casts(optimizer: Optimizer, state: dict[torch.Tensor, Any]) -> None:
+    """torch's load_state_dict casts tensors to their parameter's dtype, and takes strings for sequences."""
+    for parameter, saved in state.items():
+        now = optimizer.state.get(parameter, {})
+        now.update({key: value for key, value in saved.items() if key in now and _was_cast(value, now[key])})
+
+
+def _was_cast(saved: Any, now: Any) -> bool:
+    if isinstance(saved, torch.Tensor):
+        return isinstance(now, torch.Tensor) and now.dtype != saved.dtype
+    if isinstance(saved, dict):
+        return isinstance(now, dict) and any(_was_cast(saved[key], now.get(key)) for key in saved)
+    if isinstance(saved, list | tuple):
+        return type(now) is type(saved) and any(map(_was_cast, saved, now))
+    return isinstance(saved, str) and isinstance(now, str) and now.startswith("<generator object")
+
+
+def group_options(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A group without its parameters, whose `param_names` depend on the wrapper."""
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}

@@ -1,0 +1,107 @@
+"""Choosing where each tensor of a saved item is read to."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from distckpt.errors import CorruptCheckpointError
+from distckpt.format.index import Tree
+from distckpt.format.snapshot import Piece, SavedItem, Shards, Targets, TensorSpec
+from distckpt.format.values.decoder import decode
+from distckpt.state.adapter import Restore
+from distckpt.state.shards import Locator, on_xla
+
+
+class LoadTargets:
+    """One item's load while it is being prepared."""
+
+    def __init__(self, saved: SavedItem, allow_pickle: bool) -> None:
+        self.saved = saved
+        self.locator = Locator()
+        self.targets: Targets = {}
+        self.missing: list[str] = []
+        self.unclaimed: list[str] = []
+        self.mismatched: dict[str, str] = {}
+        self._allow_pickle = allow_pickle
+        self._given: dict[str, torch.Tensor] = {}
+        self._arrays: dict[str, torch.Tensor] = {}
+        self._staged: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def spec(self, key: str) -> TensorSpec:
+        if (spec := self.saved.tensors.get(key)) is None:
+            raise malformed(f"it names the tensor {key!r:.200}, which it does not hold")
+        return spec
+
+    def bind(self, key: str, shards: Shards) -> None:
+        """Read a saved tensor into live memory of its shape."""
+        pieces = self.targets.setdefault(key, [])
+        for offsets, data in shards.pieces:
+            if not on_xla(data):
+                if not data.is_contiguous() and 0 in data.stride():
+                    # An expanded tensor has room for one slice only.
+                    data = data[tuple(slice(None if step else 1) for step in data.stride())]
+                if data.is_conj() or data.is_neg():
+                    self._staged.append((data, torch.empty(data.shape, dtype=data.dtype, device="cpu")))
+                    data = self._staged[-1][1]
+            pieces.append(Piece(offsets, data))
+
+    def fresh(self, key: str, device: torch.device | str = "cpu") -> torch.Tensor:
+        """Read a saved tensor into a new, whole one."""
+        dtype, shape = self.spec(key)
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+        self.targets.setdefault(key, []).append(Piece((0,) * len(shape), tensor))
+        return tensor
+
+    def decode(self, tree: Tree, place: Callable[[str], torch.Tensor] | None = None) -> Any:
+        """The value of a tree. `place` gives the tensor for a key, and is asked once, so that ties return."""
+
+        def get_tensor(key: str) -> torch.Tensor:
+            if key not in self._given:
+                # Training could not go on with tensors made in inference mode.
+                with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+                    self._given[key] = (place or self.fresh)(key)
+            return self._given[key]
+
+        return decode(tree, get_tensor, allow_pickle=self._allow_pickle, get_array=self._array)
+
+    def _array(self, key: str) -> torch.Tensor:
+        """However often a tree names an array, it takes its memory once."""
+        if key not in self._arrays:
+            self._arrays[key] = self.fresh(key)
+        return self._arrays[key]
+
+    def misfit(self, key: str, saved: object, expected: object) -> None:
+        self.mismatched[key] = f"saved {saved}, expected {expected}"
+
+    def wrong_kind(self, expected: str) -> Restore:
+        self.misfit("", f"an item of the kind {self.saved.kind!r:.50}", expected)
+        return self.finish(lambda: None)
+
+    def finish(self, apply: Callable[[], None]) -> Restore:
+        def run() -> None:
+            for live, staged in self._staged:
+                live.copy_(staged)
+            apply()
+
+        return Restore(self.targets, run, self.missing, self.unclaimed, self.mismatched)
+
+
+def tensor_key(tree: Tree) -> str | None:
+    """The key, if the tree is that of a bare tensor."""
+    key = tree.get("tensor") if type(tree) is dict and len(tree) == 1 else None
+    return key if type(key) is str else None
+
+
+def entries(tree: Tree) -> dict[str, Tree] | None:
+    """The trees of a dict's values, if the tree is that of a dict with text for keys."""
+    match tree:
+        case {"dict": list(pairs)} | {"ordered_dict": [list(pairs), _]}:
+            if all(type(pair) is list and len(pair) == 2 and type(pair[0]) is str for pair in pairs):
+                return dict(pairs)
+    return None
+
+
+def malformed(reason: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(f"a saved item is malformed: {reason}")

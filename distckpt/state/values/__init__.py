@@ -1,0 +1,1 @@
+"""Plain values, and any object that has a state dict."""

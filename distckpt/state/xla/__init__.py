@@ -1,0 +1,1 @@
+"""Tensors and wrappers on XLA. Import this only once torch_xla is imported."""

@@ -1,1 +1,0 @@
-"""What passes between ranks in a save or a load: plans, gathered shards and relayed files."""
