@@ -174,7 +174,7 @@ def _write(ranks: Ranks, run: Run, save: Collected, assigned: _Assigned) -> list
         run.root, destination.name, save.announced.save_id, ranks.rank, ranks.progress, previous
     )
     source: AbstractContextManager[dict[str, Shards]] = nullcontext(assigned.tensors)
-    if save.plan.format == "full" and ranks.size > 1:
+    if save.plan.format == "full":
         source = gathering(
             ranks, assigned.tensors, contents.ownership if contents else None, assigned.not_saved
         )

@@ -167,7 +167,8 @@ def test_gaps_in_a_structured_array_are_stored_as_zeros():
 @pytest.mark.slow
 def test_sets_are_encoded_alike_under_any_hash_seed():
     value = "{frozenset('abcdefgh'): {*'ijklmnop', b'q', None, ('r', frozenset('stu'))}}"
-    code = f"from distckpt.format.values.encoder import encode; print(encode({value}, '', None, allow_pickle=False))"
+    code = "from distckpt.format.values.encoder import encode\n"
+    code += f"print(encode({value}, '', None, allow_pickle=False))"
     seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     root = pathlib.Path(__file__).parents[2]
     printed = subprocess.check_output(
