@@ -237,7 +237,7 @@ def test_a_power_cut_after_a_kill_and_a_prune_loses_nothing(top):
             doomed = pruning.plan(
                 catalog, Retention(1), lambda c=catalog: Timeline(c.entries.values())
             ).doomed
-            pruning.remove(catalog, doomed)
+            pruning.remove(catalog, {*doomed, *pruning.abandoned(catalog, 2)})
         assert len(os.listdir(root)) == 1
         assert first_loss(events_in(log), inspector, start) is None
         shutil.rmtree(root)
