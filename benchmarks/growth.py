@@ -61,7 +61,7 @@ def many_ranks(setting):
         f"{ranks} simulated ranks": [
             on_ranks(1, lambda _, ranks=ranks, round=round: measure(ranks, round))[0] for round in range(3)
         ]
-        for ranks in (128, 1024)
+        for ranks in (32, 256)
     }
     for work in ("planning", "commit"):
         times = {name: [seconds[work] for seconds, _ in rounds] for name, rounds in jobs.items()}

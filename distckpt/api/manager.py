@@ -101,7 +101,7 @@ class CheckpointManager:
             def progress() -> None:  # a save in flight has the storage to itself
                 (second if second and second.call else ranks).progress()
 
-            with ranks.meeting(call, wait=False):
+            with ranks.meeting(call):
                 self._run, self._records = open_run(ranks, root, chosen, progress)
             on_failure.pop_all()
         self._background = Background(second, self._run) if second else None
@@ -198,7 +198,7 @@ class CheckpointManager:
         if not self._closed:
             ranks = self._begin()
             if self._run.mirror is not None:
-                with ranks.meeting(Call("wait"), wait=False):
+                with ranks.meeting(Call("wait")):
                     self._records = ranks.on_leader(
                         "mirroring", lambda: self._run.coordinator.finish_mirroring(ranks.progress), bytes
                     )

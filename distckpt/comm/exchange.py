@@ -125,6 +125,10 @@ class Leader(Exchange):
         return failures, late
 
     def answer(self, call: Call, answers: list[Answer] | Failure, opens: bool) -> Answer | Failure:
+        self._reply(answers)
+        return answers if isinstance(answers, Failure) else answers[0]
+
+    def _reply(self, answers: list[Answer] | Failure, timeout: float | None = None) -> None:
         pack = cache(self.boxes.pack)  # an answer for many is stored once
         replies = {}
         for rank, note in self._present.items():
@@ -135,11 +139,13 @@ class Leader(Exchange):
                 replies[rank] = Reply(
                     note.turn, self.meeting, (pack(answers[rank][0]), pack(answers[rank][1]))
                 )
-        self.boxes.reply(replies)
-        return answers if isinstance(answers, Failure) else answers[0]
+        self.boxes.reply(replies, timeout)
 
     def finish(self, reason: Failure | None, patient: bool) -> None:
         if reason is not None:
+            # Ranks that wait for the answer which opens a meeting look at nothing but their replies.
+            if any(note.turn > self._answered[rank] for rank, note in self._present.items()):
+                self._reply(reason, FAREWELL_SECONDS)
             self.boxes.post(FAREWELL_SECONDS, finished=self.meeting, reason=reason)
         if not patient:
             return

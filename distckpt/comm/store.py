@@ -235,9 +235,9 @@ class Mailboxes:
         note, reply = self.client.run(lambda store: store.multi_get(keys))
         return _decode_reply(reply), _decode_note(note)
 
-    def reply(self, replies: Mapping[int, Reply]) -> None:
+    def reply(self, replies: Mapping[int, Reply], timeout: float | None) -> None:
         values = {self._key("reply", rank): encode_message(reply) for rank, reply in replies.items()}
-        self.client.run(lambda store: put(store, values))
+        self.client.run(lambda store: put(store, values), timeout)
 
     def raise_alarm(self, meeting: int) -> None:
         self.client.run(lambda store: store.set(self._key("alarm"), str(meeting)), FAREWELL_SECONDS)

@@ -52,10 +52,10 @@ def require_memory(tensor: torch.Tensor) -> None:
         )
 
 
-def copy_into(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = False) -> torch.Tensor:
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     require_memory(target)
     require_memory(source)
-    return target.copy_(source, non_blocking=non_blocking)
+    return target.copy_(source)
 
 
 def is_flat(tensor: torch.Tensor) -> bool:

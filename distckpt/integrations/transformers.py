@@ -148,7 +148,7 @@ class _Run:
     def announce(self, step: int, is_certain: bool) -> None:
         if self._announced != step:
             self._ranks.flush()
-            with self._ranks.meeting(Call("CheckpointCallback.on_step_end", step), wait=False):
+            with self._ranks.meeting(Call("CheckpointCallback.on_step_end", step)):
                 self._ranks.on_leader("announcing the save", lambda: self._output.announce(step, is_certain))
             self._announced = step
 

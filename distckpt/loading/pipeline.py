@@ -58,7 +58,7 @@ def load_state(
     while True:
         if damage is not None:
             gc.collect()  # the last attempt's error still holds the optimizer state that it allocated
-        with outcome_on_failure(outcome), ranks.meeting(call, wait=False):
+        with outcome_on_failure(outcome), ranks.meeting(call):
             with ranks.together("choosing a checkpoint"):
                 ranks.gather(None, None)
                 entry = selection.next(damage) if selection else None

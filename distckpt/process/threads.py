@@ -118,10 +118,10 @@ class Worker:
         self._stop = weakref.finalize(self, self._jobs.put, None)
         self._stop.atexit = False  # a background save still needs it while the interpreter exits
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         """End the thread. One that is stuck in a call is left behind."""
         self._stop()
-        self._thread.join(1)
+        self._thread.join(1 if wait else 0)
 
     def run(self, work: Callable[[], T], deadline: Deadline, waiting: Callable[[], None] | None = None) -> T:
         """Return or raise what `work` does. `waiting` is called several times a second until then."""

@@ -1,6 +1,9 @@
 """A run's checkpoints in order: as a pure function of entries, and as a root and its mirror hold them."""
 
+from __future__ import annotations
+
 import logging
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
@@ -175,7 +178,8 @@ class MirrorView:
 
     def __init__(self, storage: Storage, timeout: float, progress: Callable[[], None]) -> None:
         """`progress` is called while a look is under way, so that other ranks go on waiting."""
-        self._deadline, self._progress = Deadline(timeout), progress
+        self._deadline = Deadline(timeout)
+        self._progress = weakref.WeakMethod(progress)  # the mirror's thread must not keep the ranks' channel
         self.catalog = Catalog(storage.reporting_to(self._deadline.renew))
         self._seen: Sequence[Entry] = ()
         """Replaced, never changed, so that the mirror's thread may use it too."""
@@ -201,12 +205,14 @@ class MirrorView:
         """Run `look`, and raise `StorageError` once the mirror has been silent for the timeout."""
         worker, catalog = Worker("distckpt-survey"), self.catalog
         try:
-            worker.run(look, self._deadline, self._progress)
+            worker.run(look, self._deadline, self._progress())
         except DeadlinePassed:
             self.catalog = Catalog(catalog.storage, catalog.failed_checksums)  # the look may yet go on
             raise StorageError(
                 f"{catalog.storage.url()} did not answer for {self._deadline.seconds:g} s."
             ) from None
+        finally:
+            worker.close(wait=self.catalog is catalog)
 
 
 def warn_of_outage(error: BaseException) -> None:

@@ -63,7 +63,7 @@ class Background:
             with self._ranks.meeting(call):
                 return store(self._ranks, self._run, save)
         except Exception as error:
-            logger.error("the background save of step %d failed: %s", save.request.step, error)
+            logger.error("the background save of step %d failed: %s", save.step, error)
             raise
         finally:
             with self._lock:

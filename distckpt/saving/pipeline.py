@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import Any
 
@@ -41,14 +41,15 @@ class SaveRequest:
     metrics: Mapping[str, Any] | None
     adapters: Callable[[], Mapping[str, Adapter]]
     reuse_unchanged: bool = False
-    started: float = field(default_factory=time.perf_counter)
 
 
 @dataclass(frozen=True)
 class Collected:
     """One rank's part of a save. After a copy to the stage, it no longer refers to live memory."""
 
-    request: SaveRequest
+    step: int
+    reuse_unchanged: bool
+    started: float
     announced: Announcement
     not_saved: Outcome
     metrics: dict[str, float]
@@ -58,7 +59,7 @@ class Collected:
     def record(self, world_size: int) -> Checkpoint:
         """What is known of the checkpoint before it has committed."""
         return Checkpoint(
-            step=self.request.step,
+            step=self.step,
             path=self.announced.path,
             metrics=dict(self.metrics),
             format=self.plan.format,
@@ -89,6 +90,7 @@ def collect(
     ranks: Ranks, run: Run, request: SaveRequest, plan: Plan | None, stage: Stage | None
 ) -> Collected:
     """Opens the meeting. `plan` is the last save's, which stands until some rank's layout changes."""
+    started = time.perf_counter()
     announced = ranks.on_leader(
         "checking the step", lambda: run.coordinator.announce(request.step), Announcement
     )
@@ -105,7 +107,9 @@ def collect(
     if stage is not None:
         with ranks.together("copying state", not_saved):
             share = share.with_tensors(stage.copy(share.tensors()))
-    return Collected(request, announced, not_saved, metrics, plan, share)
+    return Collected(
+        request.step, request.reuse_unchanged, started, announced, not_saved, metrics, plan, share
+    )
 
 
 def store(ranks: Ranks, run: Run, save: Collected) -> Saved:
@@ -118,9 +122,9 @@ def store(ranks: Ranks, run: Run, save: Collected) -> Saved:
         if ranks.leads:
             run.coordinator.abort()
         raise
-    with ranks.together("pruning", Outcome(Result.SAVED, save.request.step)):
+    with ranks.together("pruning", Outcome(Result.SAVED, save.step)):
         ranks.gather(None, None)
-        saved = _prune(run.coordinator, entry, save.request.started) if entry else None
+        saved = _prune(run.coordinator, entry, save.started) if entry else None
         return ranks.broadcast(saved, Saved)
 
 
@@ -131,12 +135,19 @@ def why_busy(adapters: Mapping[str, Adapter]) -> str | None:
 
 def _capture(request: SaveRequest, in_place: bool) -> tuple[dict[str, float], dict[str, ItemSnapshot]]:
     """With `in_place`, helper threads will read the live memory, so the devices have to finish first."""
-    try:
-        metrics = as_numbers(request.metrics)
-    finally:  # even with bad metrics: the other ranks' adapters may be waiting in a collective
+
+    def items() -> dict[str, ItemSnapshot]:
         if reason := why_busy(adapters := request.adapters()):
             raise CheckpointError(reason)
-        snapshot = each_item("collecting", adapters, lambda _, adapter: adapter.capture())
+        return each_item("collecting", adapters, lambda _, adapter: adapter.capture())
+
+    try:
+        metrics = as_numbers(request.metrics)
+    except Exception:
+        with suppress(Exception):
+            items()  # the other ranks' adapters may be waiting in a collective
+        raise
+    snapshot = items()
     if in_place:
         every = (shards for item in snapshot.values() for shards in item.tensors.values())
         synchronize(piece.data for shards in every for piece in shards.pieces)
@@ -161,10 +172,10 @@ def _assign(ranks: Ranks, run: Run, save: Collected) -> _Assigned:
 
 
 def _create(coordinator: Coordinator, save: Collected, ownership: Ownership) -> Destination:
-    request, size = save.request, ownership.size_bytes
+    size = ownership.size_bytes
     folders = {where.partition(":")[0] for where, _, _ in ownership.stored()}
     with outcome_on_failure(replace(save.not_saved, size=size)):
-        return coordinator.begin(request.step, save.announced.save_id, folders, size, request.reuse_unchanged)
+        return coordinator.begin(save.step, save.announced.save_id, folders, size, save.reuse_unchanged)
 
 
 def _write(ranks: Ranks, run: Run, save: Collected, assigned: _Assigned) -> list[FileEntry]:
@@ -195,9 +206,11 @@ def _commit(
     ranks: Ranks, run: Run, save: Collected, files: list[FileEntry], not_saved: Outcome
 ) -> Entry | None:
     """Rank 0 gets the new entry. A rank that hears no answer cannot know whether there is one."""
-    step, entry = save.request.step, None
+    step, entry = save.step, None
     with ranks.together("committing", not_saved):
-        if everyones := ranks.gather(files, list[FileEntry]):
+        with outcome_on_failure(None if ranks.leads else Outcome(Result.PERHAPS_SAVED, step)):
+            everyones = ranks.gather(files, list[FileEntry])
+        if ranks.leads:
             entry = run.coordinator.commit(step, save.metrics, save.plan.format, everyones)
         with outcome_on_failure(Outcome(Result.SAVED if entry else Result.PERHAPS_SAVED, step)):
             ranks.broadcast(None, None)

@@ -1,11 +1,13 @@
 """Copying tensors aside, into host memory that is kept from one async save to the next."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 
-from distckpt.format.memory import copy_into
+from distckpt.format.memory import require_memory
 
 _ALIGNMENT = 64
 _SLACK = 64 << 20
@@ -75,6 +77,7 @@ def _copy_all(buffers: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) 
     blocking: list[tuple[torch.Tensor, torch.Tensor]] = []
     on_device: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
     for buffer, tensor in zip(buffers, tensors, strict=True):
+        require_memory(tensor)
         aside = not tensor.is_cpu and _has_streams(tensor.device)
         (on_device[tensor.device] if aside else blocking).append((buffer, tensor))
     streams = []
@@ -83,9 +86,9 @@ def _copy_all(buffers: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) 
         side.wait_stream(torch.accelerator.current_stream(device))
         with side:
             for buffer, tensor in pairs:
-                copy_into(buffer, tensor, non_blocking=True)
+                buffer.copy_(tensor, non_blocking=True)
         streams.append(side)
     for buffer, tensor in blocking:
-        copy_into(buffer, tensor)
+        buffer.copy_(tensor)
     for side in streams:
         side.synchronize()

@@ -9,7 +9,9 @@ import pathlib
 import pickle
 import re
 import types
+import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -41,7 +43,7 @@ def load_torch(file: str | IO[bytes], url: str, allow_pickle: bool, *, mmap: boo
         if isinstance(error, pickle.UnpicklingError) and not allow_pickle:
             found = re.search(r"GLOBAL (\S+)|(numpy\.dtype\(\S+\))", text)
             raise needs_pickle(url, found and (found[1] or found[2])) from None
-        if "TorchScript" in text and not allow_pickle:
+        if not allow_pickle and _is_torchscript(file):
             raise needs_pickle(url, "a TorchScript module") from None
         if allow_pickle and isinstance(error, ImportError | AttributeError):
             raise UnsupportedValueError(
@@ -49,6 +51,12 @@ def load_torch(file: str | IO[bytes], url: str, allow_pickle: bool, *, mmap: boo
                 "on PYTHONPATH, or load the file in the script that defines it and save only state dicts."
             ) from error
         raise CorruptCheckpointError(f"{url} cannot be read by torch.load: {text!r:.300}") from error
+
+
+def _is_torchscript(file: str | IO[bytes]) -> bool:
+    with suppress(zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
+        return any(name.endswith("/constants.pkl") for name in zipfile.ZipFile(file).namelist())
+    return False
 
 
 def needs_pickle(url: str, name: str | None) -> UnsupportedValueError:
