@@ -21,7 +21,7 @@ esac
 if [[ $lane == xla ]]; then
     ensure_environment .venv-xla torch==2.9.0 test,xla torch_xla==2.9.0
 else
-    ensure_environment .venv-test "" test,lint
+    ensure_environment .venv-test "" test,zoo,lint
 fi
 
 run_tests() {
