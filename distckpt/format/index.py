@@ -8,9 +8,12 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta
 
-from distckpt.format.manifest import Count
+from distckpt.format.manifest import Count, Version
 
 MOST_CUT_DIMENSIONS = 6
+
+NEEDS_VERSION_2 = {"needs": "2"}
+"""An adapter adds this to the notes of an item that a reader of format version 1 would get wrong."""
 
 Tree = Any
 """A value as typed JSON; see `distckpt.format.values`."""
@@ -84,6 +87,10 @@ class Item(msgspec.Struct):
 class Index(msgspec.Struct):
     layouts: list[Layout]
     items: dict[str, Item]
+
+    @property
+    def format_version(self) -> Version:
+        return 2 if any(NEEDS_VERSION_2.items() <= item.notes.items() for item in self.items.values()) else 1
 
 
 def copy_for(copies: list[Copy], rank: int) -> Copy:

@@ -17,7 +17,8 @@ from distckpt.errors import CheckpointError, Code, CorruptCheckpointError, Failu
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that this release reads. A checkpoint says the oldest that reads it correctly."""
 MANIFEST = "manifest.json"
 LARGEST_MANIFEST = 64 << 20
 LARGEST_DOCUMENT = 1 << 30
@@ -27,6 +28,7 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 """A save id, or an XXH3-64 checksum."""
 Format = Literal["full", "sharded"]
+Version = Literal[1, 2]
 
 _SEAL = re.compile(rb'\{\n  "checksum": "([0-9a-f]{16})",')
 _UNSAFE_PATH = re.compile(r"(\A|/)\.{0,2}(/|\Z)|[\\:\x00-\x1f\x7f]")
@@ -71,7 +73,7 @@ class Rules:
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    format_version: Literal[1] = 1
+    format_version: Version = 1
     save_id: Token
     step: Count
     sequence: Count
@@ -128,15 +130,15 @@ def check_size(size: int, url: str) -> None:
         raise CorruptCheckpointError(f"{url} is larger than the limit of {LARGEST_MANIFEST >> 20} MiB.")
 
 
-def unseal(data: bytes, schema: type[T], url: str) -> T:
+def unseal(data: bytes, schema: type[T], url: str, newest: int = FORMAT_VERSION) -> T:
     """Check and parse what `seal` made. The seal and `format_version` stay the same in all versions."""
     check_size(len(data), url)
     match = _SEAL.match(data)
     if match is None or checksum(data[match.end() :]) != match[1].decode():
         raise CorruptCheckpointError(f"{url} {'does not match its checksum' if data else 'is empty'}.")
-    if (version := parse(data, _Versioned, url).format_version) > FORMAT_VERSION:
+    if (version := parse(data, _Versioned, url).format_version) > newest:
         raise NewerFormatError(
-            f"{url} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            f"{url} has format version {version}, and this release reads up to {newest}. "
             "The checkpoint is not damaged: upgrade distckpt to use it."
         )
     return parse(data, schema, url)

@@ -14,7 +14,7 @@ import msgspec
 
 from distckpt.checkpoint import describe_size
 from distckpt.errors import Code, Failure, StepConflictError, StorageError
-from distckpt.format.manifest import FileEntry, Format, Manifest, storable_metrics
+from distckpt.format.manifest import FileEntry, Format, Manifest, Version, storable_metrics
 from distckpt.run import pruning
 from distckpt.run.catalog import Condition, Entry
 from distckpt.run.commit import ONE_JOB, Draft
@@ -151,7 +151,12 @@ class Coordinator:
             self._draft.require_intact()
 
     def commit(
-        self, step: int, metrics: dict[str, float], format: Format, files: list[list[FileEntry]]
+        self,
+        step: int,
+        metrics: dict[str, float],
+        format: Format,
+        files: list[list[FileEntry]],
+        version: Version,
     ) -> Entry:
         """`files` are each rank's."""
         draft, timeline = self._draft, self.history.timeline()
@@ -162,6 +167,7 @@ class Coordinator:
             if entry.step == step and entry.save_id in self._saved:
                 metrics = entry.metrics | metrics
         manifest = Manifest(
+            format_version=version,
             save_id=draft.save_id,
             step=step,
             sequence=draft.sequence,

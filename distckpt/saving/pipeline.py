@@ -117,7 +117,7 @@ def store(ranks: Ranks, run: Run, save: Collected) -> Saved:
         assigned = _assign(ranks, run, save)
         with _unless_swept(ranks, run, assigned.not_saved):
             files = _write(ranks, run, save, assigned)
-            entry = _commit(ranks, run, save, files, assigned.not_saved)
+            entry = _commit(ranks, run, save, files, assigned)
     except BaseException:
         if ranks.leads:
             run.coordinator.abort()
@@ -203,15 +203,16 @@ def _write(ranks: Ranks, run: Run, save: Collected, assigned: _Assigned) -> list
 
 
 def _commit(
-    ranks: Ranks, run: Run, save: Collected, files: list[FileEntry], not_saved: Outcome
+    ranks: Ranks, run: Run, save: Collected, files: list[FileEntry], assigned: _Assigned
 ) -> Entry | None:
     """Rank 0 gets the new entry. A rank that hears no answer cannot know whether there is one."""
     step, entry = save.step, None
-    with ranks.together("committing", not_saved):
+    with ranks.together("committing", assigned.not_saved):
         with outcome_on_failure(None if ranks.leads else Outcome(Result.PERHAPS_SAVED, step)):
             everyones = ranks.gather(files, list[FileEntry])
-        if ranks.leads:
-            entry = run.coordinator.commit(step, save.metrics, save.plan.format, everyones)
+        if assigned.contents:
+            version = assigned.contents.index.format_version
+            entry = run.coordinator.commit(step, save.metrics, save.plan.format, everyones, version)
         with outcome_on_failure(Outcome(Result.SAVED if entry else Result.PERHAPS_SAVED, step)):
             ranks.broadcast(None, None)
     return entry

@@ -58,7 +58,7 @@ def flip_tensor(file, name):
 
 def make_newer(checkpoint):
     file = checkpoint / "manifest.json"
-    rest = file.read_bytes().partition(b",")[2].replace(b'"format_version": 1', b'"format_version": 2')
+    rest = file.read_bytes().partition(b",")[2].replace(b'"format_version": 1', b'"format_version": 3')
     file.write_bytes(b'{\n  "checksum": "%s",%s' % (checksum(rest).encode(), rest))
 
 

@@ -296,7 +296,7 @@ def test_a_newer_format_asks_for_an_upgrade_and_is_neither_passed_over_nor_prune
         newer = shutil.copytree(root / "step-00000001", root / "step-00000002")
         (newer / "in-progress-0123456789abcdef.json").touch()
         forgery = Forgery(newer)
-        forgery.manifest = {"format_version": 2, "all else": "has changed"}
+        forgery.manifest = {"format_version": 3, "all else": "has changed"}
         forgery.write_manifest()
         before = files_in(root)
         calls = [
@@ -309,7 +309,7 @@ def test_a_newer_format_asks_for_an_upgrade_and_is_neither_passed_over_nor_prune
             lambda: distckpt.load(newer, {"model": Model()}),
         ]
         for call in calls:
-            with pytest.raises(CheckpointError, match=r"format version 2.*upgrade distckpt") as caught:
+            with pytest.raises(CheckpointError, match=r"format version 3.*upgrade distckpt") as caught:
                 call()
             assert not isinstance(caught.value, CorruptCheckpointError)
     assert files_in(root) == before

@@ -8,14 +8,14 @@ import torch
 
 import distckpt
 from distckpt import CheckpointManager, StateMismatchError
-from distckpt.format.manifest import FORMAT_VERSION
 from tests.frozen import contents
 from tests.support.models import assert_same, whole
 from tests.support.ranks import run_ranks
 
-pytestmark = pytest.mark.parametrize(
-    "frozen", [Path(__file__).parent / f"format-{version + 1}" for version in range(FORMAT_VERSION)]
-)
+
+@pytest.fixture
+def frozen():
+    return Path(__file__).parent / "format-1"
 
 
 def learned(state):

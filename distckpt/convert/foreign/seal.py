@@ -87,7 +87,7 @@ def examine(source: Source, step: int, is_marked: bool = False) -> Folder:
         return Folder(source, step, State.SUPERSEDED if SUPERSEDED in names else state)
     folder = Folder(source, step, State.SUPERSEDED if SUPERSEDED in names else State.SEALED)
     try:
-        folder.seal = unseal(source.head(SEAL, LARGEST_MANIFEST + 1), Seal, "The seal")
+        folder.seal = unseal(source.head(SEAL, LARGEST_MANIFEST + 1), Seal, "The seal", newest=1)
     except CorruptCheckpointError as error:
         folder.damage = source.problem(SEAL, f"{error} {ALTERED}")
         return folder
