@@ -18,6 +18,7 @@ from distckpt.errors import (
 )
 
 if TYPE_CHECKING:
+    from distckpt.api.checking import check_resume
     from distckpt.api.functions import load, read, save_file
     from distckpt.api.listing import list_checkpoints
     from distckpt.api.manager import CheckpointManager
@@ -30,6 +31,7 @@ _HOMES = {
     "PerRank": "state.declared",
     "Replicated": "state.declared",
     "ResumableLoader": "state.loaders.resumable",
+    "check_resume": "api.checking",
     "list_checkpoints": "api.listing",
     "load": "api.functions",
     "read": "api.functions",
@@ -52,6 +54,7 @@ __all__ = [
     "StepConflictError",
     "StorageError",
     "UnsupportedValueError",
+    "check_resume",
     "list_checkpoints",
     "load",
     "read",

@@ -26,6 +26,7 @@ SIGNATURES = {
     "CheckpointManager.close": "(self)",
     "load": f"(path, state, *, only=None, strict=True, on_resize='error', allow_pickle=False, {SHARED})",
     "read": "(path, *, only=None, allow_pickle=False, storage_options=None)",
+    "check_resume": "(build, *, steps=3, **options)",
     "list_checkpoints": "(root, *, storage_options=None)",
     "save_file": f"(obj, path, *, {SHARED})",
     "PerRank": "(obj)",

@@ -98,7 +98,7 @@ def adapt(state: Mapping[str, Any], context: Context, *, rng: bool = True) -> di
     check_names(state)
     libraries = [importlib.import_module(ours) for name, ours in _LIBRARIES.items() if name in sys.modules]
     claims = [*(library.claim for library in libraries), *_KINDS]
-    given = {name: _unmarked(name, item) for name, item in state.items()}
+    given = {name: unmarked(name, item) for name, item in state.items()}
     models = Models({name: obj for name, obj in given.items() if isinstance(obj, torch.nn.Module)})
 
     def wrapped(obj: Any, adapter: Adapter) -> Adapter:
@@ -149,7 +149,7 @@ def check_names(names: Iterable[object]) -> None:
         raise ValueError(f"the item name {name!r:.200} {problem}. Choose another name.")
 
 
-def _unmarked(name: str, item: Any) -> Any:
+def unmarked(name: str, item: Any) -> Any:
     if isinstance(item, PerRank | Replicated):
         item = item.obj
         if isinstance(item, PerRank | Replicated):
