@@ -39,6 +39,10 @@ class Shards(msgspec.Struct, frozen=True):
     """Whether only the ranks together hold it, even if this rank has all or none of it."""
     fetch: Callable[[], torch.Tensor] | None = None
     """In place of pieces, for a tensor that is gathered only while it is written: gives all of it."""
+    trusted: bool = False
+    """The user's word that its replicas are equal: they are not compared, and the first is saved."""
+    copied: bool = False
+    """Whether its pieces are host copies made for this save, which training cannot change."""
 
 
 class Field(NamedTuple):
