@@ -26,6 +26,13 @@ Span = tuple[int, int]
 TEMPORARY_PREFIX = ".distckpt-tmp-"
 """How the name of a file starts while `publish` is writing it."""
 
+_HELD_OPEN = (".nfs", ".fuse_hidden", ".smbdelete", ".__smb", ".__afs")
+
+
+def is_held_open(path: str) -> bool:
+    """Whether a file system gave a removed file this name, to keep it until its last reader closes it."""
+    return path.rpartition("/")[2].startswith(_HELD_OPEN)
+
 
 class MissingFileError(StorageError):
     """The storage answered, and the file is not there or ends before the bytes asked for."""
@@ -38,7 +45,7 @@ class StorageFullError(StorageError):
 
 
 class Listing(NamedTuple):
-    """The names directly inside a directory. A symbolic link counts as what it points to."""
+    """The names directly inside a directory. A link counts as what it points to, or else as a file."""
 
     directories: list[str]
     files: list[str]
@@ -63,6 +70,9 @@ class Storage(ABC):
 
     syncs_late: bool = False
     """Whether written files reach their real home only later, as on Google Drive."""
+
+    has_directories: bool = True
+    """Whether a directory exists in its own right. An object store may go on listing one that has gone."""
 
     on_progress: Callable[[], None] = staticmethod(lambda: None)
     """Called, from any thread, whenever an operation or a part of a long one has succeeded."""

@@ -116,8 +116,8 @@ class FsspecStorage(RemoteStorage):
         def look() -> Listing:
             found = Listing([], [])
             for name, entry in self._entries(path).items():
-                if kind := self._type(entry["name"]) if _is_link(entry) else entry["type"]:
-                    (found.directories if kind == "directory" else found.files).append(name)
+                kind = self._type(entry["name"]) if _is_link(entry) else entry["type"]
+                (found.directories if kind == "directory" else found.files).append(name)
             return found
 
         return self._run("list", path, look)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import cached_property, partial
 
 from distckpt.storage import drive, posix
-from distckpt.storage.base import TEMPORARY_PREFIX, Content, FileInfo, Listing, Reader, Span
+from distckpt.storage.base import TEMPORARY_PREFIX, Content, FileInfo, Listing, Reader, Span, is_held_open
 from distckpt.storage.posix import ABSENT, UNSUPPORTED, ignoring
 from distckpt.storage.retry import NO_SAFE_REPLACE, FaultError, Kind, RetryingStorage, checked, diagnose
 
@@ -47,9 +47,8 @@ class LocalStorage(RetryingStorage):
         def look() -> Listing:
             found = Listing([], [])
             for entry in posix.entries(self.url(path)):
-                if entry.is_symlink() and posix.status(entry.path) is None:
-                    continue
-                (found.directories if entry.is_dir() else found.files).append(entry.name)
+                broken = entry.is_symlink() and posix.status(entry.path) is None
+                (found.files if broken or not entry.is_dir() else found.directories).append(entry.name)
             return found
 
         return self._run("list", path, look)
@@ -200,7 +199,8 @@ class LocalStorage(RetryingStorage):
     def remove(self, paths: Sequence[str]) -> None:
         def attempt(path: str) -> None:
             if not self._behind_link(path):
-                self._unlink(self.url(path))
+                with ignoring({errno.EBUSY} if is_held_open(path) else set()):
+                    self._unlink(self.url(path))
 
         for path in paths:
             self._run("remove", path, partial(attempt, path))

@@ -49,6 +49,7 @@ class UploadLostError(StorageError):
 class ObjectStorage(RemoteStorage):
     parallel_files = 4
     parallel_parts = 1
+    has_directories = False
 
     def __init__(self, protocol: str, path: str, options: Mapping[str, Any]) -> None:
         names = [name for name in path.split("/") if name]

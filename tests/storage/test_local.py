@@ -227,7 +227,7 @@ def test_nothing_is_removed_through_a_link(disk, root, tmp_path):
     links = {"step/dir": precious.parent, "step/file": precious, "linked": precious.parent}
     for name, target in (links | {"step/broken": "nowhere", "step/loop": "loop"}).items():
         (root / name).symlink_to(target)
-    assert disk.listing("step") == (["dir"], ["file"])
+    assert list(map(sorted, disk.listing("step"))) == [["dir"], ["broken", "file", "loop"]]
     assert {path: info.size for path, info in disk.walk("step").items()} == {"file": 8}
     disk.remove(["step/dir/file", "linked/file", "step/file"])
     disk.remove_directory("linked/empty")
