@@ -34,4 +34,4 @@ class PartialLoadGuard:
 
 
 def _unfilled(restore: Restore) -> set[str]:
-    return {*restore.missing, *restore.mismatched}
+    return {*restore.missing, *restore.mismatched, *restore.verdict.missing, *restore.verdict.mismatched}

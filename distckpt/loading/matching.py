@@ -36,9 +36,13 @@ class _Findings(msgspec.Struct, frozen=True, array_like=True):
     mismatched: dict[str, str]
     resized: list[str]
     """Per-rank items that cannot follow a change in the number of ranks."""
+    offered: list[str]
+    """Unclaimed keys that an object's own loading code may yet take."""
 
 
 _Report = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]
+_Verdicts = tuple[list[str], list[str], dict[str, str], list[str]]
+"""The missing, unexpected and mismatched keys of a rank's own loading code, and the offered ones it took."""
 
 
 def match(
@@ -67,11 +71,50 @@ def match(
         {name: each.unclaimed for name, each in restores.items()},
         {_key(name, key): why for name, each in restores.items() for key, why in each.mismatched.items()},
         resized,
+        [_key(name, key) for name, each in restores.items() for key in each.verdict.offered],
     )
-    report = ranks.decide(
-        findings, _Findings, lambda found: _judge(found, list(items), record, request), _Report
+    report, offered = ranks.decide(
+        findings,
+        _Findings,
+        lambda found: _judge(found, list(items), record, request),
+        tuple[_Report, set[str]],
     )
+    for name, restore in restores.items():
+        for key in [key for key in restore.verdict.offered if _key(name, key) not in offered]:
+            restore.verdict.offered.pop(key)()
     return restores, replace(record, missing=report[0], unexpected=report[1], mismatched=report[2])
+
+
+def conclude(
+    ranks: Ranks, restores: Mapping[str, Restore], request: LoadRequest, record: Checkpoint
+) -> Checkpoint:
+    """The record, with the keys that the objects' own loading code has turned down. Ends the phase."""
+    verdicts = [(name, each.verdict) for name, each in restores.items()]
+    mine = (
+        [_key(name, key) for name, each in verdicts for key in each.missing],
+        [_key(name, key) for name, each in verdicts for key in each.unexpected],
+        {_key(name, key): why for name, each in verdicts for key, why in each.mismatched.items()},
+        [_key(name, key) for name, each in verdicts for key in each.offered.keys() - each.unexpected],
+    )
+
+    def unite(found: list[_Verdicts]) -> _Report:
+        taken = {key for each in found for key in each[3]}
+        return _report(
+            [key for each in found for key in each[0]],
+            [key for each in found for key in each[1] if key not in taken],
+            {key: why for each in found for key, why in each[2].items()},
+            record,
+            request,
+            "The state is partly loaded, as only a module's own loading code could tell.",
+        )
+
+    missing, unexpected, mismatched = ranks.decide(mine, _Verdicts, unite, _Report)
+    return replace(
+        record,
+        missing=record.missing + missing,
+        unexpected=record.unexpected + unexpected,
+        mismatched=record.mismatched + mismatched,
+    )
 
 
 def _key(item: str, key: str) -> str:
@@ -80,8 +123,11 @@ def _key(item: str, key: str) -> str:
 
 def _judge(
     findings: list[_Findings], saved_items: list[str], record: Checkpoint, request: LoadRequest
-) -> _Report:
-    """Unite the ranks' findings. A saved key is unexpected only if no rank has a place for it."""
+) -> tuple[_Report, set[str]]:
+    """Unite the ranks' findings. A saved key is unexpected only if no rank has a place for it.
+
+    Also gives the keys that would be, were they not offered to some object's own loading code.
+    """
     wanted = {name for each in findings for name in each.items}
     if unknown := [name for name in request.only or () if name not in wanted]:
         raise StateMismatchError(f"only names {', '.join(map(repr, unknown))}, which `state` does not have.")
@@ -96,26 +142,40 @@ def _judge(
         logger.warning(
             "%s, so the per-rank state of %s is not restored.", change, ", ".join(map(repr, resized))
         )
-    missing = tuple(dict.fromkeys(key for each in findings for key in each.missing))
+    missing = [key for each in findings for key in each.missing]
     mismatched = {key: why for each in findings for key, why in each.mismatched.items()}
     unexpected = [] if request.only else [name for name in saved_items if name not in wanted]
     for name in saved_items:
         if lists := [each.unclaimed[name] for each in findings if name in each.unclaimed]:
             nowhere = set(lists[0]).intersection(*lists[1:])
             unexpected += [_key(name, key) for key in lists[0] if key in nowhere]
+    offered = {key for each in findings for key in each.offered}.intersection(unexpected)
+    unexpected = [key for key in unexpected if key not in offered]
+    return _report(missing, unexpected, mismatched, record, request, "Nothing was changed."), offered
+
+
+def _report(
+    missing: list[str],
+    unexpected: list[str],
+    mismatched: dict[str, str],
+    record: Checkpoint,
+    request: LoadRequest,
+    outcome: str,
+) -> _Report:
+    missing, unexpected = list(dict.fromkeys(missing)), list(dict.fromkeys(unexpected))
     problems = {
-        "missing from the checkpoint": list(missing),
+        "missing from the checkpoint": missing,
         "unexpected in the checkpoint": unexpected,
         "mismatched": [f"{key} ({why})" for key, why in mismatched.items()],
     }
     if listing := "".join(f"\n  {title}: {_some(keys)}" for title, keys in problems.items() if keys):
         if request.strict:
             raise StateMismatchError(
-                f"{record.path} does not fit the state:{listing}\nNothing was changed. Pass strict=False to "
+                f"{record.path} does not fit the state:{listing}\n{outcome} Pass strict=False to "
                 "load what fits, or only=[...] to load some of the items."
             )
         logger.warning("%s fits the state only in part:%s", record.path, listing)
-    return missing, tuple(unexpected), tuple(mismatched)
+    return tuple(missing), tuple(unexpected), tuple(mismatched)
 
 
 def _some(keys: list[str]) -> str:

@@ -16,7 +16,7 @@ from distckpt.format.reader import CheckpointReader
 from distckpt.format.snapshot import Targets
 from distckpt.format.stored import Source, StoredCheckpoint
 from distckpt.loading.guard import PartialLoadGuard
-from distckpt.loading.matching import LoadRequest, match
+from distckpt.loading.matching import LoadRequest, conclude, match
 from distckpt.loading.relay import FallbackSource, PeerSource, relaying
 from distckpt.loading.selection import Selection
 from distckpt.process.collector import collector_paused
@@ -92,6 +92,7 @@ def _load(
             _read(reader, {name: restore.targets for name, restore in restores.items()})
     with ranks.together("restoring state", _PARTLY_LOADED):
         each_item("restoring", restores, lambda _, restore: restore.apply())
+        record = conclude(ranks, restores, request, record)
     guard.end(restores)
     return record
 

@@ -33,6 +33,17 @@ class Context:
     allow_pickle: bool
 
 
+@dataclass
+class Verdict:
+    """What an object's own loading code makes of the saved keys. `Restore.apply` fills in the findings."""
+
+    offered: dict[str, Callable[[], None]] = field(default_factory=dict)
+    """The unclaimed keys that it will be given, each with a way to withdraw it if another rank claims it."""
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    mismatched: dict[str, str] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Restore:
     """A load of one item that has been checked and has changed nothing yet."""
@@ -46,6 +57,7 @@ class Restore:
     """Saved keys that this rank has no place for. They are unexpected if no other rank has one either."""
     mismatched: dict[str, str] = field(default_factory=dict)
     """Keys that do not fit, each with the reason, such as "saved (4, 8), expected (4, 16)"."""
+    verdict: Verdict = field(default_factory=Verdict)
 
 
 class Adapter(ABC):

@@ -1,7 +1,7 @@
 """Every use of torch's private attributes by the adapters. Each is the same from torch 2.9 on."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch.distributed import get_process_group_ranks, get_rank
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 FSDP1 = ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
 
@@ -78,17 +79,40 @@ def _foreign(*registries: dict[int, Any]) -> bool:
     )
 
 
+def has_loading_code(module: nn.Module, is_root: bool) -> bool:
+    """Whether `load_state_dict` on its model runs code of this module's that sees the keys under it."""
+    return (
+        getattr(module._load_from_state_dict, "__func__", None) not in _IDLE_LOADERS
+        or (is_root and getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict)
+        or _foreign(module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks)
+    )
+
+
+def version_note(kind: type[nn.Module]) -> dict[str, str]:
+    """The `_version` of a class that is not torch's own. FSDP2 makes subclasses on the spot."""
+    own = next(each for each in kind.__mro__ if not each.__module__.startswith("torch."))
+    if not issubclass(own, nn.Module):
+        return {}
+    return {f"version.{own.__module__}.{own.__qualname__}": str(kind._version)}
+
+
+def before_copying(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    """Register a load pre-hook. A scripted module refuses the public method."""
+    return nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)  # type: ignore[no-untyped-call,no-any-return]
+
+
+def after_loading(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    return nn.Module.register_load_state_dict_post_hook(module, hook)  # type: ignore[no-untyped-call,no-any-return]
+
+
 def has_own_loading(module: nn.Module) -> bool:
     """Whether saving or loading this module does more than copy its tensors and extra state."""
     kind = type(module)
     return (
-        kind._load_from_state_dict not in _IDLE_LOADERS
+        has_loading_code(module, is_root=True)
         or kind._save_to_state_dict is not nn.Module._save_to_state_dict
         or getattr(module.state_dict, "__func__", None) is not nn.Module.state_dict
-        or getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
-        or _foreign(
-            module._state_dict_hooks, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
-        )
+        or _foreign(module._state_dict_hooks)
     )
 
 

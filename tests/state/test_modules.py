@@ -323,4 +323,4 @@ def test_a_transformers_config_goes_along_and_cannot_fail_a_save():
     config = json.loads(capture(torch.compile(model, backend="eager")).notes["config.json"])
     assert (config["architectures"], config["n_embd"]) == (["GPT2LMHeadModel"], 8)
     model.config.oddity = object()
-    assert capture(model).notes == {}
+    assert "config.json" not in capture(model).notes

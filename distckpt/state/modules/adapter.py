@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -13,14 +13,14 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from distckpt.errors import StateMismatchError
 from distckpt.format.index import Sharing
 from distckpt.format.memory import Unusable
 from distckpt.format.snapshot import Field, ItemSnapshot, SavedItem
 from distckpt.state import torch_private
 from distckpt.state.adapter import MODULE, VALUE, Adapter, Capture, Context, Restore, home_notes
-from distckpt.state.models import Models, ModuleTree, accepts
+from distckpt.state.models import Models, ModuleTree
 from distckpt.state.modules import ddp
+from distckpt.state.modules.own_loading import OwnLoading
 from distckpt.state.targets import LoadTargets, entries, malformed, tensor_key
 from distckpt.state.values.reuse import TensorReuse
 
@@ -54,6 +54,8 @@ class ModuleAdapter(Adapter):
             if _is_extra(key, value):
                 added = islice(reversed(snapshot.tensors.items()), len(snapshot.tensors) - count)
                 snapshot.notes.update(home_notes(dict(added)))
+        for kind in dict.fromkeys(map(type, tree.modules.values())):
+            snapshot.notes.update(torch_private.version_note(kind))
         if config := _transformers_config(tree.root):
             snapshot.notes["config.json"] = config
         if tree.ddp:
@@ -66,8 +68,10 @@ class ModuleAdapter(Adapter):
         if fields is None:
             return load.wrong_kind("a module or its state dict")
         live = self.tree.state_dict()
-        loaded: dict[str, Any] = OrderedDict()
-        vars(loaded)["_metadata"] = getattr(live, "_metadata", None)
+        own = None
+        if any(map(torch_private.has_own_loading, self.tree.modules.values())):
+            own = OwnLoading(self.name, self.tree, self.models, load, live)
+        loaded: dict[str, Any] = own.loaded if own else {}
         sources: dict[Hashable, str] = {}
         equal = _equal_tensors(saved)
         for key, value in live.items():
@@ -76,10 +80,13 @@ class ModuleAdapter(Adapter):
             elif _is_extra(key, value):
                 loaded[key] = load.decode(fields[key], TensorReuse(load, self.models, value, key))
             elif (source := tensor_key(fields[key])) is None:
-                load.misfit(key, "a value that is no tensor", "a tensor")
+                if own and own.decides(key) and own.is_computed(value):
+                    loaded[key] = own.value(fields[key])
+                else:
+                    load.misfit(key, "a value that is no tensor", "a tensor")
             else:
                 try:
-                    loaded[key] = self._place(load, key, value, source, sources, equal)
+                    loaded[key] = self._place(load, key, value, source, sources, equal, own)
                 except Unusable as problem:
                     load.mismatched[key] = str(problem)
         # The other names of a tied tensor lack nothing once one of its names is loaded.
@@ -89,7 +96,10 @@ class ModuleAdapter(Adapter):
             if not (isinstance(live[key], torch.Tensor) and load.locator.identity(live[key]) in sources)
         ]
         load.unclaimed = [key for key in fields if key not in live]
-        return load.finish(partial(self._apply, loaded, saved.notes))
+        if own is None:
+            return load.finish(partial(self._apply, partial(self._set_extra_state, loaded), saved.notes))
+        own.defer(fields)
+        return replace(load.finish(partial(self._apply, own.apply, saved.notes)), verdict=own.verdict)
 
     def _place(
         self,
@@ -99,6 +109,7 @@ class ModuleAdapter(Adapter):
         source: str,
         sources: dict[Hashable, str],
         equal: dict[str, Any],
+        own: OwnLoading | None,
     ) -> torch.Tensor:
         """Have the saved tensor `source` read, and return what the module is then to load for `key`."""
         shape = load.spec(source).shape
@@ -106,34 +117,29 @@ class ModuleAdapter(Adapter):
             return load.fresh(source)
         shards = self.tree.locate(live, load.locator)
         if shards.shape != shape:
-            owner = self.tree.buffers.get(id(live))
-            if owner is not None and torch_private.has_own_loading(owner):
-                return load.fresh(source)  # such a module, a quantization observer say, resizes it
+            if own and own.decides(key):
+                return own.copy(key, live, source)
             raise Unusable(f"saved {shape}, expected {shards.shape}")
         identity = load.locator.identity(live)
-        if identity not in sources:
-            sources[identity] = source
+        known, first = identity in sources, sources.setdefault(identity, source)
+        if equal.get(first, first) != equal.get(source, source) and not (own and own.is_computed(live)):
+            raise Unusable(f"saved apart from {first!r}, but this model ties the two")
+        if own and own.needs_copy(key, live):
+            return own.copy(key, live, source)
+        if not known:
             load.bind(source, shards)
-        elif equal.get(sources[identity], sources[identity]) != equal.get(source, source):
-            raise Unusable(f"saved apart from {sources[identity]!r}, but this model ties the two")
         return live
 
-    def _apply(self, loaded: dict[str, Any], notes: dict[str, str]) -> None:
+    def _apply(self, finish: Callable[[], None], notes: dict[str, str]) -> None:
         tree = self.tree
         ddp.restore(tree.ddp, notes, self.context.world_size)
         for wrapper in tree.fsdp1:
             torch_private.drop_gathered_parameters(wrapper)
-        if any(map(torch_private.has_own_loading, tree.modules.values())):
-            with tree.unwrapped():
-                try:
-                    _load_state_dict(tree.root, loaded)
-                except RuntimeError as error:
-                    raise StateMismatchError(
-                        f"state[{self.name!r}] refused its saved state and is partly loaded: {error}"
-                    ) from error
-            return
-        # The tensors are in place. load_state_dict would copy each onto itself, in quadratic time.
-        for prefix, module in tree.modules.items():
+        finish()
+
+    def _set_extra_state(self, loaded: dict[str, Any]) -> None:
+        """The tensors are in place. load_state_dict would copy each onto itself, in quadratic time."""
+        for prefix, module in self.tree.modules.items():
             if prefix + _EXTRA_STATE in loaded:
                 module.set_extra_state(loaded[prefix + _EXTRA_STATE])
 
@@ -149,13 +155,6 @@ def _equal_tensors(saved: SavedItem) -> dict[str, Any]:
 def _is_extra(key: str, value: Any) -> bool:
     """Whether an entry of a state dict may have any form, unlike a parameter or buffer."""
     return not isinstance(value, torch.Tensor) or key.rpartition(".")[2] == _EXTRA_STATE
-
-
-def _load_state_dict(module: nn.Module, state: dict[str, Any]) -> None:
-    if accepts(module.load_state_dict, "strict"):
-        module.load_state_dict(state, strict=False)
-    else:
-        module.load_state_dict(state)
 
 
 def _transformers_config(model: Any) -> str | None:
