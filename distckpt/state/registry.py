@@ -15,6 +15,7 @@ from distckpt.errors import UnsupportedValueError
 from distckpt.state import rng as rng_item
 from distckpt.state.adapter import Adapter, Context
 from distckpt.state.declared import PerRank, PerRankAdapter, Replicated, ReplicatedAdapter
+from distckpt.state.hooked import Hooked, HookedAdapter
 from distckpt.state.loaders.adapter import LoaderAdapter, ResumableAdapter, TorchdataAdapter
 from distckpt.state.loaders.resumable import ResumableLoader
 from distckpt.state.models import Models
@@ -81,6 +82,7 @@ _KINDS: list[Claim] = [
     _of(torch.optim.Optimizer, OptimizerAdapter),
     _of(torch.Tensor, TensorAdapter),
     _of(torch.Generator, GeneratorAdapter),
+    _of(Hooked, HookedAdapter),
     _of(type, _class),
     _stateful,
     _of(MutableMapping, _dict),

@@ -73,6 +73,10 @@ class Position:
         self._record.loads += 1
         self._record.restored = self._record.seen = True
 
+    def end_epoch(self) -> None:
+        """For a loop that takes an epoch's batches by count, and so never sees the iteration end."""
+        self._record.epoch = None
+
     def layout(self) -> dict[str, Any]:
         """What has to be the same for a position to mean the same."""
         try:
