@@ -79,6 +79,7 @@ def test_the_trainer_integrations_signatures():
 
     assert {name: bare_signature(getattr(transformers, name)) for name in transformers.__all__} == {
         "CheckpointCallback": "(*, keep_last=None, keep_best=None, metric=None, mode='min')",
+        "attach": "(trainer, root=None, **options)",
         "latest_checkpoint": "(output_dir, *, timeout=600, distributed=True)",
     }
 

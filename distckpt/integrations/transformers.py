@@ -1,4 +1,4 @@
-"""Sealed, verified and rotated checkpoints for the Hugging Face Trainer. See docs/trainer.md."""
+"""The Hugging Face Trainer: a manager as its engine, or seals on its own folders. See docs/trainer.md."""
 
 import errno
 import logging
@@ -8,7 +8,8 @@ from itertools import chain
 from typing import Any, Literal
 
 import torch.distributed as dist
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.utils import is_sagemaker_mp_enabled
 
 from distckpt.api import options
 from distckpt.comm.failures import Call
@@ -20,15 +21,36 @@ from distckpt.convert.foreign.source import Source, os_errors
 from distckpt.convert.reporting import Meter
 from distckpt.errors import CheckpointPathError, name_ranks
 from distckpt.format.manifest import FileEntry
+from distckpt.integrations import engine, trainer_engine
 from distckpt.integrations.trainer_output import Output, newest_good
 from distckpt.run import probe
 from distckpt.run.retention import Retention
 from distckpt.storage import PathLike, Storage, open_directory, posix, require_directory
 from distckpt.storage.local import LocalStorage
 
-__all__ = ["CheckpointCallback", "latest_checkpoint"]
+__all__ = ["CheckpointCallback", "attach", "latest_checkpoint"]
 
 logger = logging.getLogger("distckpt")
+
+
+def attach(trainer: Trainer, root: PathLike | None = None, **options: Any) -> None:
+    """Make `trainer.train()` resume from `root` by itself, and save there through a `CheckpointManager`.
+
+    `root` is `output_dir` unless given. The options are the manager's, with defaults from the Trainer's.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"attach takes a transformers.Trainer, not {type(trainer).__name__}.")
+    if trainer_engine.is_installed(trainer):
+        raise ValueError("attach has been called on this Trainer already. Give all options in one call.")
+    trainer_engine.check_release()
+    engine.check_names(options)
+
+    def settings() -> tuple[PathLike, dict[str, Any]]:
+        _refuse_settings(trainer)
+        return trainer.args.output_dir or "" if root is None else root, _options(trainer.args, options)
+
+    settings()
+    trainer_engine.install(trainer, settings)
 
 
 def latest_checkpoint(output_dir: PathLike, *, timeout: float = 600, distributed: bool = True) -> str | None:
@@ -279,6 +301,10 @@ def _check_arguments(args: TrainingArguments, retention: Retention) -> None:
             "save_total_limit would delete old checkpoints before the new one is checked. "
             f"Remove it, and pass keep_last={args.save_total_limit} to CheckpointCallback."
         )
+    _check_ranking(args, retention)
+
+
+def _check_ranking(args: TrainingArguments, retention: Retention) -> None:
     if not retention.keep_best:
         return
     if args.eval_strategy == "no":
@@ -290,6 +316,54 @@ def _check_arguments(args: TrainingArguments, retention: Retention) -> None:
             f"mode={retention.mode!r} contradicts greater_is_better={args.greater_is_better} about "
             f"{retention.metric!r}, and one of them would keep the worst checkpoints."
         )
+
+
+def _refuse_settings(trainer: Any) -> None:
+    args = trainer.args
+    instead = "Use CheckpointCallback instead, which seals the Trainer's own checkpoints."
+    refused = {
+        f"DeepSpeed, which keeps its state where distckpt cannot see it. {instead} Or train with FSDP.": (
+            args.deepspeed or trainer.is_deepspeed_enabled
+        ),
+        f"SageMaker's model parallelism. {instead}": is_sagemaker_mp_enabled(),
+        f"auto_find_batch_size, which starts training over. {instead}": args.auto_find_batch_size,
+        "save_only_model, as such a checkpoint cannot be resumed. Remove it, and use save_model or "
+        "`distckpt export` for the weights.": args.save_only_model,
+        "enable_jit_checkpoint. Remove it: attach saves on SIGTERM by itself.": getattr(
+            args, "enable_jit_checkpoint", False
+        ),
+        "push_to_hub at every save, which uploads the Trainer's own folders. Set hub_strategy='end'.": (
+            args.push_to_hub and args.hub_strategy != "end"
+        ),
+        "CheckpointCallback. Remove it, and give its options to attach.": any(
+            isinstance(each, CheckpointCallback) for each in trainer.callback_handler.callbacks
+        ),
+    }
+    if reason := next((reason for reason, applies in refused.items() if applies), None):
+        raise ValueError(f"attach does not work with {reason}")
+
+
+def _options(args: TrainingArguments, given: dict[str, Any]) -> dict[str, Any]:
+    tracked = _with_prefix(args.metric_for_best_model)
+    mode = "max" if args.greater_is_better else "min"
+    chosen: dict[str, Any] = {"timeout": args.ddp_timeout, **given}
+    chosen["metric"] = _with_prefix(given.get("metric")) or tracked
+    if (args.save_total_limit or 0) > 0:
+        chosen.setdefault("keep_last", args.save_total_limit)
+    prunes = any(chosen.get(name) for name in engine.KEEP_OPTIONS)
+    if tracked and chosen["metric"] == tracked:
+        chosen.setdefault("mode", mode)
+        evaluates = args.eval_strategy != "no"
+        if prunes and evaluates and (args.load_best_model_at_end or "keep_best" not in given):
+            chosen["keep_best"] = given.get("keep_best") or 1
+    elif prunes and args.load_best_model_at_end:
+        raise ValueError(
+            f"metric={chosen['metric']!r} could remove the checkpoint that load_best_model_at_end needs, "
+            f"which is the best by {tracked!r}. Leave metric out, or set metric_for_best_model to it."
+        )
+    rules = {name: chosen[name] for name in (*engine.KEEP_OPTIONS, "metric", "mode") if name in chosen}
+    _check_ranking(args, Retention(**rules))
+    return chosen
 
 
 def _dealt(sizes: dict[str, int], count: int) -> list[dict[str, int]]:
