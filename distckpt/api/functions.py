@@ -14,6 +14,7 @@ from distckpt.format.reader import CheckpointReader
 from distckpt.loading.guard import PartialLoadGuard
 from distckpt.loading.matching import LoadRequest
 from distckpt.loading.pipeline import load_state
+from distckpt.loading.replicas import warn_of_first_replica
 from distckpt.loading.selection import Selection, with_checkpoint
 from distckpt.run.catalog import Entry
 from distckpt.run.coordinator import Run
@@ -82,6 +83,7 @@ def read(
         if absent := [name for name in names or () if name not in saved]:
             raise CheckpointNotFoundError(f"{entry.url} has no item {absent[0]!r}. It has {saved}.")
         items = {name: rebuild(reader.item(name), allow_pickle) for name in names or saved}
+        warn_of_first_replica(reader.stored.index, items, "This is the first replica's.")
         reader.fill({name: targets for name, (_, targets) in items.items()})
         return {name: value for name, (value, _) in items.items()}
 

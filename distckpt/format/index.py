@@ -6,6 +6,7 @@ from itertools import chain, compress, product
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+import xxhash
 from msgspec import Meta
 
 from distckpt.format.manifest import Count, Version
@@ -25,7 +26,7 @@ class Sharing(str, enum.Enum):
     """How the ranks' copies of one key relate."""
 
     WRAPPED = "wrapped"
-    """Sharded or replicated by a wrapper: pieces at the same offsets are taken to be equal."""
+    """Sharded or replicated by a wrapper: pieces at the same offsets are equal."""
 
     COMPARED = "compared"
     """Stored once if all ranks that have it agree, else per rank."""
@@ -58,6 +59,8 @@ class StoredTensor(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whose copy it is; None if it is the only one and belongs to all."""
     name: str | None = None
     """Its name in the item's per-rank folder; None if it is in the item's own folder under its key."""
+    cuts: list[int] | None = None
+    """Only for replicas that differed: for each of `ranks`, the `cut_number` of the boxes that it held."""
 
 
 class StoredValue(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -83,6 +86,11 @@ class Item(msgspec.Struct):
         copies: Iterable[StoredValue | StoredTensor] = chain(*self.fields.values(), *self.tensors.values())
         return any(copy.ranks is not None and copy.sharing is not Sharing.BUFFER for copy in copies)
 
+    @property
+    def differing_replicas(self) -> list[str]:
+        """The tensors that a wrapper should have kept equal, and that were saved once for each value."""
+        return [key for key, copies in self.tensors.items() if copies[0].cuts is not None]
+
 
 class Index(msgspec.Struct):
     layouts: list[Layout]
@@ -100,6 +108,11 @@ def copy_for(copies: list[Copy], rank: int) -> Copy:
             if rank in (copy.ranks or ()):
                 return copy
     return copies[0]
+
+
+def cut_number(boxes: Iterable[tuple[Sequence[int], Sequence[int]]]) -> int:
+    """A hash of a set of boxes, each given by its offsets and sizes."""
+    return xxhash.xxh32_intdigest(msgspec.json.encode(sorted({(*at, *sizes) for at, sizes in boxes})))
 
 
 def address(item: str, key: str, name: str | None) -> str:

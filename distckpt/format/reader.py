@@ -59,6 +59,13 @@ class CheckpointReader(StorageReader):
             tensors[key] = TensorSpec(getattr(torch, copy.dtype), index.layouts[copy.layout].shape)
         return SavedItem(item.kind, fields, tensors, item.notes, rank, self.stored.manifest.world_size)
 
+    def take_first_replicas(self) -> None:
+        """Where replicas differed, read the first one's tensors, whichever rank's item was asked for."""
+        for name, item in self.stored.index.items.items():
+            for key in item.differing_replicas:
+                first = item.tensors[key][0]
+                self._copies[f"{name}/{key}"] = address(name, key, first.name), first
+
     def fill(self, targets: Mapping[str, Targets]) -> None:
         """Read tensors, by item and key, into the given pieces."""
         wanted = []

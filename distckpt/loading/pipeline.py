@@ -18,6 +18,7 @@ from distckpt.format.stored import Source, StoredCheckpoint
 from distckpt.loading.guard import PartialLoadGuard
 from distckpt.loading.matching import LoadRequest, conclude, match
 from distckpt.loading.relay import FallbackSource, PeerSource, relaying
+from distckpt.loading.replicas import choose_replicas
 from distckpt.loading.selection import Selection
 from distckpt.process.collector import collector_paused
 from distckpt.run.catalog import Entry
@@ -87,9 +88,11 @@ def _load(
             reader.stored.index  # noqa: B018  # on every rank, before any adapter may run a collective
         with ranks.together("matching state"):
             restores, record = match(ranks, reader, request, choice.record)
+        targets = {name: restore.targets for name, restore in restores.items()}
+        choose_replicas(ranks, reader, targets)
         guard.begin(restores)
         with ranks.together("reading", _PARTLY_LOADED):
-            _read(reader, {name: restore.targets for name, restore in restores.items()})
+            _read(reader, targets)
     with ranks.together("restoring state", _PARTLY_LOADED):
         each_item("restoring", restores, lambda _, restore: restore.apply())
         record = conclude(ranks, restores, request, record)

@@ -10,6 +10,7 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
@@ -29,11 +30,15 @@ from distckpt.format.index import (
     StoredTensor,
     StoredValue,
     address,
+    cut_number,
     tiles,
 )
 
 Bounds = tuple[Dims, Dims]
 """A piece's offsets and sizes."""
+
+Key = tuple[str, str]
+"""A tensor's item, and its key there."""
 
 
 class Holding(msgspec.Struct, array_like=True, gc=False):
@@ -42,7 +47,8 @@ class Holding(msgspec.Struct, array_like=True, gc=False):
     shape: Dims
     sharing: Sharing
     group: int
-    digest: str
+    trusted: bool
+    digest: bytes
     """A hash of this rank's pieces, if they were compared."""
     cut: int
     """Its pieces on this rank, as a number in `Inventory.cuts`."""
@@ -77,8 +83,19 @@ class WriteAssignment(msgspec.Struct, array_like=True, gc=False):
         return _decode_names(self.encoded_names)
 
 
-_Source = tuple[int, int]
-"""A cohort of ranks with the same holdings, and the number of the cut that they hold."""
+class ReplicaSet(msgspec.Struct, array_like=True, gc=False):
+    """Tensors of which some ranks hold the very same pieces, so that their values should be equal."""
+
+    number: int
+    item: str
+    keys: list[str]
+
+
+_Source = tuple[int, int, bytes]
+"""A cohort of ranks with the same holdings, the number of the cut that they hold, and its digest."""
+
+_Cuts = dict[tuple[Bounds, ...], list[int]]
+"""The ranks that hold each set of pieces."""
 
 
 class _Owners(NamedTuple):
@@ -88,7 +105,11 @@ class _Owners(NamedTuple):
 
 
 class _Holders(NamedTuple):
+    """One stored copy of a tensor."""
+
     holders: dict[Bounds, list[int]]
+    cuts: _Cuts
+    """Those of the ranks that it belongs to."""
     ranks: list[int]
     owners: dict[int, _Owners]
     """The choices made so far, by which of each piece's holders owns it."""
@@ -105,18 +126,31 @@ class Ownership:
         self.layouts: list[Layout] = []
         self.tensors: dict[str, dict[str, list[StoredTensor]]] = {}
         self.size_bytes = 0
-        self.contested: list[tuple[str, str]] = []
+        self.contested: list[Key] = []
         """Items and keys left out: several wrappers hold them, and only a hash can tell if they agree."""
+        self.replicas: list[ReplicaSet] = []
+        self.replicas_by_rank: list[list[ReplicaSet]] = [[] for _ in range(world_size)]
+        """Like `contested`, these are among the tensors that were added last."""
+        self.added_bytes: dict[Key, int] = {}
+        """What it costs to keep the replicas that differ."""
         self._numbers: dict[Layout, int] = {}
         self._loads = np.zeros(world_size, np.int64)
         self._balance = balance
 
-    def extended(self, inventories: Sequence[Inventory]) -> tuple[Ownership, list[list[WriteAssignment]]]:
-        """A new one that also has these tensors, and each rank's assignments among them."""
+    def extended(
+        self, inventories: Sequence[Inventory], again: Iterable[Key] = ()
+    ) -> tuple[Ownership, list[list[WriteAssignment]]]:
+        """A new one that also has these tensors, and each rank's assignments among them.
+
+        The inventories take the place of what it knows of the tensors in `again`.
+        """
         new = copy.copy(self)
         new.layouts, new._numbers, new._loads = list(self.layouts), dict(self._numbers), self._loads.copy()
-        new.contested = []
+        new.contested, new.replicas, new.replicas_by_rank = [], [], [[] for _ in inventories]
+        new.added_bytes = {}
         new.tensors = {item: dict(tensors) for item, tensors in self.tensors.items()}
+        for item, key in again:
+            new.size_bytes -= sum(map(self._size, new.tensors[item].pop(key)))
         assignments: list[list[WriteAssignment]] = [[] for _ in inventories]
         for item, cohorts in _cohorts([inventory.items for inventory in inventories]).items():
             new._place_item(item, cohorts, inventories, assignments)
@@ -130,7 +164,8 @@ class Ownership:
         assignments: list[list[WriteAssignment]],
     ) -> None:
         members = list(cohorts.values())
-        spreads: dict[tuple[Dims, tuple[_Source, ...]], _Holders] = {}
+        spreads: dict[tuple[Dims, tuple[_Source, ...]], list[_Holders]] = {}
+        unchecked: dict[tuple[Dims, tuple[_Source, ...]], list[str]] = defaultdict(list)
         tensors = self.tensors.setdefault(item, {})
         by_layout: dict[int, list[tuple[str, str | None]]] = defaultdict(list)
         for key, distinct in _distinct_copies(cohorts).items():
@@ -141,23 +176,55 @@ class Ownership:
             alone = len(distinct) == 1 and not stored
             for holding, sources in distinct:
                 signature = holding.shape, tuple(sources)
-                if (spread := spreads.get(signature)) is None:
-                    spread = spreads[signature] = _spread(item, holding, sources, members, inventories)
-                name = f"{key}@{spread.ranks[0]}" if stored or key == RESERVED_NAME else None
-                ranks = None if alone and holding.sharing is not Sharing.PER_RANK else spread.ranks
-                layout, writers, elements = self._choose_owners(holding.shape, spread)
-                stored.append(StoredTensor(holding.dtype, layout, holding.sharing, ranks, name))
-                itemsize = DTYPES[holding.dtype].itemsize
-                self.size_bytes += math.prod(holding.shape) * itemsize
-                np.add.at(self._loads, writers, elements * itemsize)
-                by_layout[layout].append((key, name))
+                if (variants := spreads.get(signature)) is None:
+                    variants = spreads[signature] = _variants(item, holding, sources, members, inventories)
+                if holding.sharing is Sharing.WRAPPED and not (holding.digest or holding.trusted):
+                    unchecked[signature].append(key)
+                for number, spread in enumerate(variants):
+                    name = f"{key}@{spread.ranks[0]}" if stored or key == RESERVED_NAME else None
+                    tensor = self._store(holding, spread, name, alone, number if len(variants) > 1 else None)
+                    if number:
+                        self.added_bytes[item, key] = self.added_bytes.get((item, key), 0) + self._size(
+                            tensor
+                        )
+                    stored.append(tensor)
+                    by_layout[tensor.layout].append((key, name))
+        for signature, keys in unchecked.items():
+            for cut, ranks in spreads[signature][0].cuts.items():
+                if cut and len(ranks) > 1:
+                    self.replicas.append(replicas := ReplicaSet(len(self.replicas), item, keys))
+                    for rank in ranks:
+                        self.replicas_by_rank[rank].append(replicas)
         for layout, names in by_layout.items():
             encoded = encode(names)
             for box in self.layouts[layout].boxes:
                 assignments[box.writer].append(WriteAssignment(item, box.offsets, encoded))
 
-    def _choose_owners(self, shape: Dims, spread: _Holders) -> _Owners:
-        turn = int(self._loads[next(iter(spread.holders.values()))].argmin()) if self._balance else 0
+    def _store(
+        self, holding: Holding, spread: _Holders, name: str | None, alone: bool, variant: int | None
+    ) -> StoredTensor:
+        """`alone` says that no other tensor has its key. `variant` numbers replicas that differ."""
+        balance = self._balance and not holding.trusted
+        layout, writers, elements = self._choose_owners(holding.shape, spread, balance)
+        itemsize = DTYPES[holding.dtype].itemsize
+        self.size_bytes += math.prod(holding.shape) * itemsize
+        np.add.at(self._loads, writers, elements * itemsize)
+        if variant is None or not alone:
+            shared = alone and holding.sharing is not Sharing.PER_RANK
+            return StoredTensor(
+                holding.dtype, layout, holding.sharing, None if shared else spread.ranks, name
+            )
+        numbers = {
+            rank: number
+            for cut, ranks in spread.cuts.items()
+            for number in [cut_number(cut)]
+            for rank in ranks
+        }
+        cuts = [numbers[rank] for rank in spread.ranks]
+        return StoredTensor(holding.dtype, layout, Sharing.BUFFER, spread.ranks, name, cuts=cuts)
+
+    def _choose_owners(self, shape: Dims, spread: _Holders, balance: bool) -> _Owners:
+        turn = int(self._loads[next(iter(spread.holders.values()))].argmin()) if balance else 0
         if turn not in spread.owners:
             boxes = tuple(Box(*bounds, ranks[turn % len(ranks)]) for bounds, ranks in spread.holders.items())
             number = self._numbers.setdefault(layout := Layout(shape, boxes), len(self.layouts))
@@ -166,6 +233,9 @@ class Ownership:
             writers, elements = np.array([(box.writer, math.prod(box.sizes)) for box in boxes], np.int64).T
             spread.owners[turn] = _Owners(number, writers, elements)
         return spread.owners[turn]
+
+    def _size(self, tensor: StoredTensor) -> int:
+        return math.prod(self.layouts[tensor.layout].shape) * DTYPES[tensor.dtype].itemsize
 
     def stored(self) -> Iterator[tuple[str, str, Layout]]:
         """The address, dtype and layout of every copy."""
@@ -200,7 +270,7 @@ def _distinct_copies(cohorts: Iterable[bytes]) -> dict[str, list[tuple[Holding, 
         (cohort, each) for cohort, encoded in enumerate(cohorts) for each in _decode_holdings(encoded)
     ]
     # A wrapper's tensor equals another wrapper's if all the pieces do.
-    digests: dict[tuple[str, int], set[str]] = defaultdict(set)
+    digests: dict[tuple[str, int], set[bytes]] = defaultdict(set)
     for _, holding in holdings:
         if holding.digest and holding.sharing is Sharing.WRAPPED:
             digests[holding.key, holding.group].add(holding.digest)
@@ -213,26 +283,42 @@ def _distinct_copies(cohorts: Iterable[bytes]) -> dict[str, list[tuple[Holding, 
             holding.dtype,
             holding.shape,
         )
-        copies[holding.key].setdefault(same, (holding, []))[1].append((cohort, holding.cut))
+        digest = holding.digest if holding.sharing is Sharing.WRAPPED and not holding.trusted else b""
+        copies[holding.key].setdefault(same, (holding, []))[1].append((cohort, holding.cut, digest))
     return {key: list(distinct.values()) for key, distinct in copies.items()}
 
 
-def _spread(
+def _variants(
     item: str,
     holding: Holding,
     sources: list[_Source],
     members: list[list[int]],
     inventories: Sequence[Inventory],
-) -> _Holders:
-    cuts = sorted((rank, cut) for cohort, cut in sources for rank in members[cohort])
-    ranks = [rank for rank, _ in cuts]
-    shape = holding.shape
+) -> list[_Holders]:
+    """One copy, or as many as it takes to give each rank its own pieces where replicas' digests differ."""
+    held: dict[tuple[Bounds, ...], dict[bytes, list[int]]] = defaultdict(dict)
+    for rank, number, digest in sorted(
+        (rank, at, digest) for cohort, at, digest in sources for rank in members[cohort]
+    ):
+        cut = inventories[rank].cuts[number]
+        held[cut].setdefault(digest if cut else b"", []).append(rank)
+    values = {cut: list(by_digest.values()) for cut, by_digest in held.items()}
+    first = {cut: ranks[0] for cut, ranks in values.items()}
+    return [
+        _spread(item, holding, {cut: ranks[at] for cut, ranks in values.items() if at < len(ranks)}, first)
+        for at in range(max(map(len, values.values())))
+    ]
+
+
+def _spread(item: str, holding: Holding, own: _Cuts, first: _Cuts) -> _Holders:
+    """Where none of its own ranks holds a piece, a copy has the first copy's."""
+    ranks, shape = sorted(chain(*own.values())), holding.shape
     if 0 in shape:
-        return _Holders({((0,) * len(shape), shape): ranks}, ranks, {})
+        return _Holders({((0,) * len(shape), shape): ranks}, own, ranks, {})
     holders: dict[Bounds, list[int]] = defaultdict(list)
-    for rank, cut in cuts:
-        for bounds in inventories[rank].cuts[cut]:
-            holders[bounds].append(rank)
+    for cut, theirs in (first | own).items():
+        for bounds in cut:
+            holders[bounds] += theirs
     if not tiles(shape, [Box(*bounds, 0) for bounds in holders]):
         raise UnsupportedValueError(
             f"the shards of {item}/{holding.key} do not add up to its shape {shape}, "
@@ -240,7 +326,7 @@ def _spread(
             "Every rank that holds a shard must have it in `state`, "
             "and belong to the manager's process_group."
         )
-    return _Holders(holders, ranks, {})
+    return _Holders(holders, own, ranks, {})
 
 
 def _unite(cohorts: dict[bytes, list[int]], tensors: dict[str, list[StoredTensor]]) -> Item:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -22,17 +23,31 @@ from distckpt.format.stored import StoredCheckpoint
 from distckpt.format.writer import CheckpointWriter
 from distckpt.run.catalog import Entry
 from distckpt.run.coordinator import Announcement, Coordinator, Destination, Run
+from distckpt.saving import replicas
 from distckpt.saving.gathering import gathering
-from distckpt.saving.ownership import Ownership, WriteAssignment
-from distckpt.saving.plan import Contents, Plan, Share, compare, holdings_of, make_plan, share_of, values_of
+from distckpt.saving.ownership import Key, Ownership, WriteAssignment
+from distckpt.saving.plan import (
+    Contents,
+    Plan,
+    Share,
+    compare,
+    holdings_of,
+    live_tensors,
+    make_plan,
+    share_of,
+    values_of,
+)
 from distckpt.saving.staging import Stage
 from distckpt.state.adapter import Adapter
 from distckpt.state.shards import synchronize
 
 logger = logging.getLogger("distckpt")
 
-_Offer = tuple[dict[str, float], str | None]
-"""A rank's metrics, and the id of its plan if that still fits its state."""
+_Offer = tuple[dict[str, float], str | None, replicas.Evidence]
+"""A rank's metrics; and if its plan still fits its state, the plan's id and its replicas' fingerprints."""
+
+_Agreed = tuple[dict[str, float], list[Key] | None]
+"""The mean of each metric; and if all ranks can go on with one plan, the replicas that differ."""
 
 
 @dataclass(frozen=True)
@@ -96,14 +111,17 @@ def collect(
     )
     not_saved = Outcome(Result.NOT_SAVED, request.step, announced.intact)
     with ranks.together("collecting state", not_saved):
-        metrics, snapshot = _capture(request, in_place=stage is None)
+        metrics, snapshot = _capture(request)
         holdings, values = holdings_of(snapshot), values_of(snapshot)
-        plan_id = plan.id if plan and plan.holdings == holdings else None
-        metrics, plan_stands = ranks.decide((metrics, plan_id), _Offer, _agree, tuple[dict[str, float], bool])
-    if plan is None or not plan_stands:
+        offer: _Offer = metrics, None, {}
+        if plan and plan.holdings == holdings:
+            offer = metrics, plan.id, replicas.evidence_of(snapshot, plan, ranks.progress)
+        metrics, differing = ranks.decide(offer, _Offer, partial(_agree, plan), _Agreed)
+    if plan is None or differing is None:
         with ranks.together("planning", not_saved):
-            plan = make_plan(ranks, holdings, run.format, announced.save_id)
-    share = share_of(snapshot, values, plan)
+            plan = make_plan(ranks, holdings, run.format, announced.save_id, plan)
+        differing = replicas.check(ranks, snapshot, plan, not_saved)
+    share = share_of(snapshot, values, plan, differing)
     if stage is not None:
         with ranks.together("copying state", not_saved):
             share = share.with_tensors(stage.copy(share.tensors()))
@@ -133,8 +151,8 @@ def why_busy(adapters: Mapping[str, Adapter]) -> str | None:
     return next((f"{name!r} cannot be saved now: {reason}" for name, reason in reasons if reason), None)
 
 
-def _capture(request: SaveRequest, in_place: bool) -> tuple[dict[str, float], dict[str, ItemSnapshot]]:
-    """With `in_place`, helper threads will read the live memory, so the devices have to finish first."""
+def _capture(request: SaveRequest) -> tuple[dict[str, float], dict[str, ItemSnapshot]]:
+    """The metrics, and views of memory that is all there and that no stream is still writing to."""
 
     def items() -> dict[str, ItemSnapshot]:
         if reason := why_busy(adapters := request.adapters()):
@@ -148,22 +166,23 @@ def _capture(request: SaveRequest, in_place: bool) -> tuple[dict[str, float], di
             items()  # the other ranks' adapters may be waiting in a collective
         raise
     snapshot = items()
-    if in_place:
-        every = (shards for item in snapshot.values() for shards in item.tensors.values())
-        synchronize(piece.data for shards in every for piece in shards.pieces)
+    synchronize(live_tensors(snapshot))
     return metrics, snapshot
 
 
-def _agree(offers: list[_Offer]) -> tuple[dict[str, float], bool]:
-    """The mean of each metric, and whether all ranks can go on with one and the same plan."""
-    plans = {plan_id for _, plan_id in offers}
-    return mean_over_ranks([metrics for metrics, _ in offers]), len(plans) == 1 and None not in plans
+def _agree(plan: Plan | None, offers: list[_Offer]) -> _Agreed:
+    means = mean_over_ranks([metrics for metrics, _, _ in offers])
+    if plan is None or any(plan_id != plan.id for _, plan_id, _ in offers):
+        return means, None
+    return means, replicas.differing(plan, [evidence for _, _, evidence in offers])
 
 
 def _assign(ranks: Ranks, run: Run, save: Collected) -> _Assigned:
     """Compare what may differ between ranks, give every piece a writer, and create the directory."""
     with ranks.together("comparing state", save.not_saved):
         contents = compare(ranks, save.share, save.plan)
+        if contents and contents.ownership.added_bytes:
+            replicas.warn_once(contents.ownership, save.plan, save.step)
         created = _create(run.coordinator, save, contents.ownership) if contents else None
         everyones = contents.assignments if contents else []
         mine, destination = ranks.scatter(everyones, list[WriteAssignment], created, Destination)

@@ -1,13 +1,15 @@
 """Agreeing on which rank writes which piece.
 
 That takes two steps, since only the first has to come before an async save's copy. Tensors that a wrapper
-shares out are planned once, for as long as their layout stands. The rest are compared at each save.
+shares out are planned once, for as long as their layout stands. The rest are compared at each save, and
+so are replicas whose fingerprints differ.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
@@ -17,16 +19,28 @@ import xxhash
 from msgspec.msgpack import encode
 
 from distckpt.comm.ranks import Ranks
-from distckpt.errors import UnsupportedValueError
+from distckpt.errors import UnsupportedValueError, concerning
 from distckpt.format.datafile import DTYPES, dtype_name
 from distckpt.format.index import Dims, Index, Sharing, address
 from distckpt.format.manifest import Format
-from distckpt.format.memory import stream
+from distckpt.format.memory import Unusable, require_memory, stream
 from distckpt.format.snapshot import ItemSnapshot, Piece, Shards
-from distckpt.saving.ownership import Bounds, Holding, Inventory, ItemValues, Ownership, WriteAssignment
+from distckpt.saving.ownership import (
+    Bounds,
+    Holding,
+    Inventory,
+    ItemValues,
+    Key,
+    Ownership,
+    ReplicaSet,
+    WriteAssignment,
+)
 
 Tensors = dict[str, dict[str, Shards]]
 """By item and key."""
+
+_Places = dict[str, tuple[str, str, list[Dims]]]
+"""By `index.address`: a tensor's item and key, and the offsets of some of its pieces."""
 
 
 class Holdings(msgspec.Struct, frozen=True, array_like=True):
@@ -45,11 +59,17 @@ class Plan:
     """The same on all ranks that have this plan."""
     holdings: Holdings
     format: Format
-    assignments: list[WriteAssignment]
-    contested: list[tuple[str, str]]
-    """Items and keys that several wrappers hold, so that they have to be compared after all."""
+    owned: _Places
+    contested: list[Key]
+    """Tensors that several wrappers hold, so that they have to be compared after all."""
+    replicas: list[ReplicaSet]
+    """Those that this rank is in."""
+    replicated: bool
+    """Whether any rank is in one."""
     ownership: Ownership | None
     """On rank 0."""
+    warned: threading.Event
+    """Set once the user has been told of replicas that differ. Each plan hands it on to the next."""
 
 
 @dataclass(frozen=True)
@@ -60,30 +80,34 @@ class Share:
     """By `index.address`."""
     compared: Tensors
     values: dict[str, bytes]
+    differing: Collection[Key]
+    """Replicas that the plan shares out, and that this save has to compare."""
 
     def tensors(self) -> list[torch.Tensor]:
+        """The memory that training may change."""
         every = chain(self.owned.values(), *(flat.values() for flat in self.compared.values()))
-        return [piece.data for shards in every for piece in shards.pieces]
+        return [piece.data for shards in every if not shards.copied for piece in shards.pieces]
 
     def with_tensors(self, tensors: Iterable[torch.Tensor]) -> Share:
         """The same, with other memory: a tensor for each of `tensors()`."""
-        copies = iter(tensors)
+        copies, changed = iter(tensors), msgspec.structs.replace
 
         def moved(flat: dict[str, Shards]) -> dict[str, Shards]:
             return {
-                key: msgspec.structs.replace(
-                    shards, pieces=[Piece(at, next(copies)) for at, _ in shards.pieces]
-                )
-                for key, shards in flat.items()
+                key: each
+                if each.copied
+                else changed(each, pieces=[Piece(at, next(copies)) for at, _ in each.pieces])
+                for key, each in flat.items()
             }
 
-        return Share(
-            moved(self.owned), {item: moved(flat) for item, flat in self.compared.items()}, self.values
+        owned = moved(self.owned)
+        return replace(
+            self, owned=owned, compared={item: moved(flat) for item, flat in self.compared.items()}
         )
 
     def assigned(self, assignments: Iterable[WriteAssignment]) -> dict[str, Shards]:
         """All that this rank writes, given its assignments among the compared tensors."""
-        return self.owned | _owned(self.compared, assignments)
+        return self.owned | _pick(self.compared, _places(assignments))
 
 
 @dataclass(frozen=True)
@@ -96,98 +120,132 @@ class Contents:
     """Each rank's, among the compared tensors."""
 
 
+def live_tensors(snapshot: Mapping[str, ItemSnapshot]) -> list[torch.Tensor]:
+    """The memory of all pieces, checked again: collecting one item can free what another has a view of."""
+    tensors = []
+    for name, item in snapshot.items():
+        for key, shards in item.tensors.items():
+            try:
+                for _, data in shards.pieces:
+                    require_memory(data)
+                    tensors.append(data)
+            except Unusable as problem:
+                raise concerning(f"in state[{name!r}], {key!r}", problem) from None
+    return tensors
+
+
 def holdings_of(snapshot: Mapping[str, ItemSnapshot]) -> Holdings:
     return Holdings(_inventory(_select(snapshot, wrapped=True)), _outlines(snapshot))
 
 
-def make_plan(ranks: Ranks, holdings: Holdings, format: Format | None, plan_id: str) -> Plan:
+def make_plan(
+    ranks: Ranks, holdings: Holdings, format: Format | None, plan_id: str, earlier: Plan | None = None
+) -> Plan:
     """The first step, which ends the phase. With no format, the state decides."""
     ownership, common = None, None
-    everyones: list[list[WriteAssignment]] = []
+    everyones: list[tuple[list[WriteAssignment], list[ReplicaSet]]] = []
     if offers := ranks.gather(holdings, Holdings):
         format = format or ("sharded" if _is_sharded(offers) else "full")
         empty = Ownership(ranks.size, balance=format == "sharded")
-        ownership, everyones = empty.extended([offer.wrapped for offer in offers])
-        common = format, ownership.contested
-    mine, (format, contested) = ranks.scatter(
-        everyones, list[WriteAssignment], common, tuple[Format, list[tuple[str, str]]]
+        ownership, assignments = empty.extended([offer.wrapped for offer in offers])
+        everyones = list(zip(assignments, ownership.replicas_by_rank, strict=True))
+        common = format, ownership.contested, bool(ownership.replicas)
+    (mine, replicas), (format, contested, replicated) = ranks.scatter(
+        everyones, tuple[list[WriteAssignment], list[ReplicaSet]], common, tuple[Format, list[Key], bool]
     )
-    return Plan(plan_id, holdings, format, mine, contested, ownership)
+    warned = earlier.warned if earlier else threading.Event()
+    return Plan(plan_id, holdings, format, _places(mine), contested, replicas, replicated, ownership, warned)
 
 
-def share_of(snapshot: Mapping[str, ItemSnapshot], values: dict[str, bytes], plan: Plan) -> Share:
-    wrapped, compared = _select(snapshot, wrapped=True), _select(snapshot, wrapped=False)
-    for item, key in plan.contested:
-        if key in wrapped.get(item, ()):
-            compared[item][key] = wrapped[item][key]
-    return Share(_owned(wrapped, plan.assignments), compared, values)
+def share_of(
+    snapshot: Mapping[str, ItemSnapshot],
+    values: dict[str, bytes],
+    plan: Plan,
+    differing: Collection[Key] = (),
+) -> Share:
+    tensors = {name: item.tensors for name, item in snapshot.items()}
+    compared, owned = _select(snapshot, wrapped=False), plan.owned
+    for item, key in chain(plan.contested, differing):
+        if key in tensors.get(item, ()):
+            compared[item][key] = tensors[item][key]
+    if apart := set(differing):
+        owned = {where: place for where, place in owned.items() if place[:2] not in apart}
+    return Share(_pick(tensors, owned), compared, values, differing)
 
 
 def compare(ranks: Ranks, share: Share, plan: Plan) -> Contents | None:
     """The second step, which gathers. Rank 0 gets the result, and then scatters its `assignments`."""
-    digest = partial(_digest, progress=ranks.progress) if ranks.size > 1 else None
+    digest = partial(digest_of, progress=ranks.progress) if ranks.size > 1 else None
     offers = ranks.gather(
         (_inventory(share.compared, digest), share.values), tuple[Inventory, dict[str, bytes]]
     )
     if plan.ownership is None:
         return None
-    ownership, assignments = plan.ownership.extended([held for held, _ in offers])
+    ownership, assignments = plan.ownership.extended([held for held, _ in offers], share.differing)
     index = ownership.index([values for _, values in offers], gathered=plan.format == "full")
     return Contents(ownership, index, assignments)
 
 
-def _select(snapshot: Mapping[str, ItemSnapshot], *, wrapped: bool) -> Tensors:
-    return {
-        name: {
-            key: each for key, each in item.tensors.items() if (each.sharing is Sharing.WRAPPED) is wrapped
-        }
-        for name, item in snapshot.items()
-    }
-
-
-def _owned(tensors: Tensors, assignments: Iterable[WriteAssignment]) -> dict[str, Shards]:
-    """The assigned pieces, by address."""
-    found: dict[str, tuple[Shards, list[Piece]]] = {}
-    for assignment in assignments:
-        for key, name in assignment.names():
-            shards = tensors[assignment.item][key]
-            _, pieces = found.setdefault(address(assignment.item, key, name), (shards, []))
-            pieces.append(_piece_at(shards, assignment.offsets))
-    return {
-        where: msgspec.structs.replace(shards, pieces=pieces) for where, (shards, pieces) in found.items()
-    }
-
-
-def _digest(shards: Shards, progress: Callable[[], None]) -> str:
+def digest_of(shards: Shards, progress: Callable[[], None]) -> bytes:
+    """A hash of this rank's pieces, computed on the host."""
     digest = xxhash.xxh3_128()
     for offsets, data in shards.pieces:
         digest.update(encode(offsets))
         for buffer in stream(data):
             digest.update(buffer)
             progress()
-    return digest.hexdigest()
+    return digest.digest()
 
 
-def _inventory(tensors: Tensors, digest: Callable[[Shards], str] | None = None) -> Inventory:
-    cuts: dict[tuple[object, tuple[Bounds, ...]], int] = {}
+def _select(snapshot: Mapping[str, ItemSnapshot], *, wrapped: bool) -> Tensors:
+    kind = Sharing.WRAPPED
+    return {
+        name: {key: each for key, each in item.tensors.items() if (each.sharing is kind) is wrapped}
+        for name, item in snapshot.items()
+    }
+
+
+def _places(assignments: Iterable[WriteAssignment]) -> _Places:
+    found: _Places = {}
+    for assignment in assignments:
+        item = assignment.item
+        for key, name in assignment.names():
+            found.setdefault(address(item, key, name), (item, key, []))[2].append(assignment.offsets)
+    return found
+
+
+def _pick(tensors: Tensors, places: _Places) -> dict[str, Shards]:
+    """The pieces at those places, by address."""
+    found = {}
+    for where, (item, key, offsets) in places.items():
+        shards = tensors[item][key]
+        if not len(offsets) == len(shards.pieces) == 1 or 0 in shards.shape:
+            shards = msgspec.structs.replace(shards, pieces=[_piece_at(shards, at) for at in offsets])
+        found[where] = shards
+    return found
+
+
+def _inventory(tensors: Tensors, digest: Callable[[Shards], bytes] | None = None) -> Inventory:
+    cuts: dict[tuple[Dims, tuple[Bounds, ...]], int] = {}
+    known: dict[tuple[object, ...], tuple[str, Dims, int]] = {}  # most tensors are laid out like another
     items = {}
     for item, flat in tensors.items():
         holdings = []
         for key, shards in flat.items():
-            if (dtype := dtype_name(shards.dtype)) not in DTYPES:
-                raise UnsupportedValueError(
-                    f"{item}/{key} has dtype {shards.dtype}, which cannot be saved. "
-                    "Save a view of it as uint8."
-                )
-            shape = tuple(shards.shape)
-            bounds = {
-                (tuple(offsets), tuple(data.shape)): None for offsets, data in shards.pieces if data.numel()
-            }
-            cut = cuts.setdefault((shape, tuple(bounds)), len(cuts))
+            layout = shards.dtype, shards.shape, *[(at, data.shape) for at, data in shards.pieces]
+            if (found := known.get(layout)) is None:
+                if (dtype := dtype_name(shards.dtype)) not in DTYPES:
+                    raise UnsupportedValueError(
+                        f"{item}/{key} has dtype {shards.dtype}, which cannot be saved. "
+                        "Save a view of it as uint8."
+                    )
+                bounds = {(tuple(at), tuple(data.shape)): None for at, data in shards.pieces if data.numel()}
+                cut = cuts.setdefault((tuple(shards.shape), tuple(bounds)), len(cuts))
+                found = known[layout] = dtype, tuple(shards.shape), cut
+            dtype, shape, cut = found
+            content = digest(shards) if digest else b""
             holdings.append(
-                Holding(
-                    key, dtype, shape, shards.sharing, shards.group, digest(shards) if digest else "", cut
-                )
+                Holding(key, dtype, shape, shards.sharing, shards.group, shards.trusted, content, cut)
             )
         items[item] = encode(holdings)
     return Inventory(items, [bounds for _, bounds in cuts])
@@ -212,9 +270,9 @@ def _piece_at(shards: Shards, offsets: Dims) -> Piece:
 
 
 def _outlines(snapshot: Mapping[str, ItemSnapshot]) -> dict[str, str]:
-    outlines = {}
+    outlines, own = {}, Sharing.PER_RANK
     for name, item in snapshot.items():
-        if keys := [key for key, shards in item.tensors.items() if shards.sharing is not Sharing.PER_RANK]:
+        if keys := [key for key, shards in item.tensors.items() if shards.sharing is not own]:
             outlines[name] = xxhash.xxh3_64_hexdigest(encode(sorted(keys)))
     return outlines
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 
-from distckpt.format.memory import require_memory
+from distckpt.state.shards import synchronize
+from distckpt.state.torch_private import copy_all, empty_pinned_cache
 
 _ALIGNMENT = 64
 _SLACK = 64 << 20
@@ -18,28 +19,35 @@ class Stage:
         self._arenas: list[torch.Tensor] = []
         self._buffers: list[torch.Tensor] = []
         self._signature: list[tuple[torch.Size, torch.dtype]] = []
+        self._pinned = False
 
     def copy(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Copies that are valid until the next call."""
+        """Copies that are valid until the next call. The tensors are checked, and their devices idle."""
         signature = [(tensor.shape, tensor.dtype) for tensor in tensors]
         with torch.inference_mode():
             if signature != self._signature:
                 self._buffers, self._signature = self._carve(tensors), signature
-            _copy_all(self._buffers, tensors)
+                self._unpin_unused()
+            copy_all(self._buffers, list(tensors))
+        synchronize(tensors)
         return self._buffers
 
     def release(self) -> None:
         self._arenas, self._buffers, self._signature = [], [], []
+        self._unpin_unused()
+
+    def _unpin_unused(self) -> None:
+        """torch keeps pinned memory locked after its last tensor has gone."""
+        if self._pinned:
+            empty_pinned_cache()
 
     def _carve(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Cut buffers from the arenas, adding what is lacking and dropping what is left unused."""
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
         capacities, places = pack(sizes, [arena.shape[0] for arena in self._arenas])
-        pinned = any(_has_streams(tensor.device) for tensor in tensors)
-        arenas = self._arenas + [
-            torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-            for capacity in capacities[len(self._arenas) :]
-        ]
+        pinned = not all(tensor.is_cpu for tensor in tensors)
+        self._pinned |= pinned
+        arenas = self._arenas + [_allocate(capacity, pinned) for capacity in capacities[len(self._arenas) :]]
         self._arenas = [arenas[number] for number in sorted({number for number, _ in places})]
         return [
             arenas[number][start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
@@ -69,26 +77,10 @@ def pack(sizes: Sequence[int], existing: Sequence[int]) -> tuple[list[int], list
     return capacities, places
 
 
-def _has_streams(device: torch.device) -> bool:
-    return device.type in ("cuda", "xpu")
-
-
-def _copy_all(buffers: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> None:
-    blocking: list[tuple[torch.Tensor, torch.Tensor]] = []
-    on_device: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
-    for buffer, tensor in zip(buffers, tensors, strict=True):
-        require_memory(tensor)
-        aside = not tensor.is_cpu and _has_streams(tensor.device)
-        (on_device[tensor.device] if aside else blocking).append((buffer, tensor))
-    streams = []
-    for device, pairs in on_device.items():
-        side = torch.Stream(device=device)
-        side.wait_stream(torch.accelerator.current_stream(device))
-        with side:
-            for buffer, tensor in pairs:
-                buffer.copy_(tensor, non_blocking=True)
-        streams.append(side)
-    for buffer, tensor in blocking:
-        buffer.copy_(tensor)
-    for side in streams:
-        side.synchronize()
+def _allocate(size: int, pinned: bool) -> torch.Tensor:
+    """Pinned if that is wanted, the accelerator offers it, and the system has that much to lock."""
+    if pinned:
+        with suppress(RuntimeError):
+            if (arena := torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)).is_cpu:
+                return arena
+    return torch.empty(size, dtype=torch.uint8, device="cpu")

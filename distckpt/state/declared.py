@@ -1,6 +1,6 @@
 """The user's word on how the ranks' copies of an item relate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -24,10 +24,24 @@ class PerRank:
 class Replicated:
     """Marks an item of the state as the same on all ranks: rank 0's is saved, and every rank loads it.
 
-    Tensors that a wrapper has sharded stay sharded.
+    Tensors that a wrapper has sharded stay sharded. Their replicas are not compared: the first is saved.
     """
 
     obj: Any
+
+
+def declared(item: PerRank | Replicated, adapter: Adapter, rank: int, partitioned: bool) -> Adapter:
+    """If the item is `partitioned`, ranks hold different parts of it, and all of those have to be kept."""
+    if isinstance(item, PerRank):
+        return adapter if partitioned else _PerRank(adapter, rank)
+    return _Trusted(adapter if partitioned else _Replicated(adapter, rank))
+
+
+class _Trusted(Wrapping):
+    def capture(self) -> ItemSnapshot:
+        snapshot = self.inner.capture()
+        tensors = {key: msgspec.structs.replace(each, trusted=True) for key, each in snapshot.tensors.items()}
+        return replace(snapshot, tensors=tensors)
 
 
 class _Declared(Wrapping):
@@ -45,12 +59,12 @@ class _Declared(Wrapping):
         return ItemSnapshot(snapshot.kind, fields, tensors, snapshot.notes)
 
 
-class PerRankAdapter(_Declared):
+class _PerRank(_Declared):
     def capture(self) -> ItemSnapshot:
         return self._capture_as(Sharing.PER_RANK)
 
 
-class ReplicatedAdapter(_Declared):
+class _Replicated(_Declared):
     def capture(self) -> ItemSnapshot:
         snapshot = self._capture_as(Sharing.COMPARED)
         if self._rank == 0:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from distckpt.errors import UnsupportedValueError
 from distckpt.state import rng as rng_item
 from distckpt.state.adapter import Adapter, Context
-from distckpt.state.declared import PerRank, PerRankAdapter, Replicated, ReplicatedAdapter
+from distckpt.state.declared import PerRank, Replicated, declared
 from distckpt.state.hooked import Hooked, HookedAdapter
 from distckpt.state.loaders.adapter import LoaderAdapter, ResumableAdapter, TorchdataAdapter
 from distckpt.state.loaders.resumable import ResumableLoader
@@ -118,9 +118,9 @@ def adapt(state: Mapping[str, Any], context: Context, *, rng: bool = True) -> di
         ) is None:
             raise UnsupportedValueError(f"state[{name!r}] {_remedy(name, plain)}")
         adapters[name] = wrapped(obj, inner)
-        if state[name] is not obj and not (isinstance(inner, OptimizerAdapter) and inner.is_partitioned()):
-            kind = PerRankAdapter if isinstance(state[name], PerRank) else ReplicatedAdapter
-            adapters[name] = kind(adapters[name], context.rank)
+        if state[name] is not obj:
+            partitioned = isinstance(inner, OptimizerAdapter) and inner.is_partitioned()
+            adapters[name] = declared(state[name], adapters[name], context.rank, partitioned)
     if rng:
         adapters[rng_item.NAME] = wrapped(None, rng_item.RngAdapter(context))
     return adapters

@@ -1,6 +1,6 @@
 """Which boxes of a tensor this rank holds, as views of the live memory."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -123,9 +123,12 @@ def resolved(shards: Shards) -> Shards:
     return msgspec.structs.replace(shards, pieces=pieces)
 
 
-def synchronize(tensors: Iterable[torch.Tensor]) -> None:
-    """Wait for the devices that hold these tensors: helper threads use other streams than training does."""
-    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+def synchronize(tensors: Sequence[torch.Tensor]) -> None:
+    """Wait for all streams of the devices that may be writing to these tensors, or reading them."""
+    devices: set[torch.device | None] = {tensor.device for tensor in tensors if not tensor.is_cpu}
+    if not devices and torch.accelerator.current_accelerator() and any(each.is_pinned() for each in tensors):
+        devices = {None}  # offloaded state, which the current device fills in its own time
+    for device in devices:
         torch.accelerator.synchronize(device)
 
 

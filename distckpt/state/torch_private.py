@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -196,6 +196,19 @@ def process_group_of(sharded_tensor: Any) -> Any:
 def storage_identity(storage: torch.UntypedStorage) -> int:
     """Unlike the address, this tells empty storages apart."""
     return int(storage._cdata)
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """`copy_` for many tensors in one call, without waiting for a device."""
+    if targets:
+        torch._foreach_copy_(targets, sources, non_blocking=True)
+
+
+def empty_pinned_cache() -> None:
+    """Unlock the pinned memory that no tensor uses. Older torch has this for CUDA alone."""
+    if empty := getattr(torch.accelerator, "empty_host_cache", getattr(torch._C, "_host_emptyCache", None)):
+        with suppress(RuntimeError):  # a backend need not have such a cache
+            empty()
 
 
 class FlatMember(NamedTuple):

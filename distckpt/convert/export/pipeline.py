@@ -66,6 +66,11 @@ def export_checkpoint(
         for each in names
     }
     notes = [f"{each} was saved per rank; this is rank 0's." for each in names if _varies(saved[each])]
+    notes += [
+        f"The replicas of {each} differed between ranks; this is the first replica's."
+        for each in names
+        if saved[each].differing_replicas
+    ]
     item = names[0]
     existing = storage.listing().files
     if format == "dcp":

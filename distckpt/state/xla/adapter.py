@@ -71,6 +71,7 @@ def to_host(tensors: Mapping[str, Shards]) -> dict[str, Shards]:
             shards,
             pieces=_substitute(key, shards.pieces, boxes),
             sharing=Sharing.WRAPPED if split else shards.sharing,
+            copied=all((key, index) in live for index in range(len(shards.pieces))),
         )
     return result
 
