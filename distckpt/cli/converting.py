@@ -6,7 +6,7 @@ from dataclasses import asdict
 from distckpt.checkpoint import describe_size
 from distckpt.cli import arguments, terminal
 from distckpt.cli.terminal import Status, UsageError
-from distckpt.convert.reporting import counted
+from distckpt.format.reporting import counted
 from distckpt.loading.selection import with_checkpoint
 from distckpt.run.catalog import Entry
 

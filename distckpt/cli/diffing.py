@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from distckpt.cli import arguments, terminal
 from distckpt.cli.leaves import Leaf, describe, leaves, ranks_of
 from distckpt.cli.terminal import Status, Styled, UsageError, json_number
-from distckpt.convert.reporting import Meter, Progress, counted
 from distckpt.format.datafile import DTYPES
 from distckpt.format.index import Index
+from distckpt.format.reporting import Meter, Progress, counted
 from distckpt.format.stored import StoredCheckpoint
 from distckpt.loading.selection import with_checkpoint
 from distckpt.run.catalog import Entry, is_checkpoint_directory

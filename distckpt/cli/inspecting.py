@@ -10,9 +10,9 @@ from distckpt.checkpoint import describe_size
 from distckpt.cli import arguments, terminal
 from distckpt.cli.leaves import Leaf, describe, leaves, ranks_of
 from distckpt.cli.terminal import Status, Styled
-from distckpt.convert.reporting import counted
 from distckpt.format.datafile import DTYPES
 from distckpt.format.index import Index, Layout
+from distckpt.format.reporting import counted
 from distckpt.loading.selection import with_checkpoint
 from distckpt.run.catalog import Entry
 

@@ -5,7 +5,7 @@ from collections import Counter
 from distckpt.checkpoint import describe_age, describe_size
 from distckpt.cli import arguments, terminal
 from distckpt.cli.terminal import Cell, Status, Styled
-from distckpt.convert.reporting import counted
+from distckpt.format.reporting import counted
 from distckpt.run.catalog import Entry, examine, is_checkpoint_directory
 from distckpt.run.history import Timeline, survey
 from distckpt.run.retention import Retention

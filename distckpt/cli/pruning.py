@@ -9,8 +9,8 @@ from distckpt.checkpoint import describe_size
 from distckpt.cli import arguments, terminal
 from distckpt.cli.checking import check
 from distckpt.cli.terminal import Status, UsageError
-from distckpt.convert.reporting import Meter, Progress, counted
 from distckpt.errors import StepConflictError
+from distckpt.format.reporting import Meter, Progress, counted
 from distckpt.run import pruning
 from distckpt.run.catalog import Catalog, Condition, Entry, require_root, was_pruned
 from distckpt.run.history import Timeline

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
-from distckpt.convert.reporting import Progress
 from distckpt.format.manifest import printable
+from distckpt.format.reporting import Progress
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from distckpt.cli import arguments, terminal
 from distckpt.cli.checking import Problem, check
 from distckpt.cli.terminal import Status
-from distckpt.convert.reporting import Meter, Progress
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError
+from distckpt.format.reporting import Meter, Progress
 from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, was_pruned
 from distckpt.run.history import survey
 from distckpt.storage import Storage, open_directory

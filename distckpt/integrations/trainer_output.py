@@ -20,10 +20,10 @@ from distckpt.convert.foreign.seal import (
     survey,
     verify,
 )
-from distckpt.convert.foreign.source import Source
-from distckpt.convert.reporting import Meter
 from distckpt.errors import CorruptCheckpointError, StepConflictError, StorageError
+from distckpt.format.foreign.source import Source
 from distckpt.format.manifest import FileEntry, seal, storable_metrics
+from distckpt.format.reporting import Meter
 from distckpt.run.catalog import markers_in
 from distckpt.run.commit import VISIBLE_WITHIN_SECONDS, delete
 from distckpt.run.retention import Retention

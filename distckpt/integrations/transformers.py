@@ -17,10 +17,10 @@ from distckpt.comm.group import find_group
 from distckpt.comm.ranks import Ranks, connected
 from distckpt.convert.foreign.folders import TRAINER_FOLDER, evaluated
 from distckpt.convert.foreign.seal import checksum_of, folder_name
-from distckpt.convert.foreign.source import Source, os_errors
-from distckpt.convert.reporting import Meter
 from distckpt.errors import CheckpointPathError, name_ranks
+from distckpt.format.foreign.source import Source, os_errors
 from distckpt.format.manifest import FileEntry
+from distckpt.format.reporting import Meter
 from distckpt.integrations import engine, trainer_engine
 from distckpt.integrations.trainer_output import Output, newest_good
 from distckpt.run import probe

@@ -12,9 +12,9 @@ from distckpt.convert.export.dcp import dcp
 from distckpt.convert.export.files import File, Output
 from distckpt.convert.export.safetensors import CONFIG, hugging_face, safetensors_files, weights_of
 from distckpt.convert.export.source import Feed, ItemReader
-from distckpt.convert.reporting import Progress
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, UnsupportedValueError
 from distckpt.format.index import Item
+from distckpt.format.reporting import Progress
 from distckpt.run.catalog import Entry, step_of
 from distckpt.state import rng
 from distckpt.state.adapter import MODULE

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from distckpt.convert.reporting import Progress
 from distckpt.format.reader import CheckpointReader
+from distckpt.format.reporting import Progress
 from distckpt.format.snapshot import Piece, TensorSpec
 from distckpt.format.stored import StoredCheckpoint
 from distckpt.state.saved import whole_value

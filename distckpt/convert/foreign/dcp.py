@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distckpt.convert.foreign.files import ALTERED, check_archive, cut_short
-from distckpt.convert.foreign.pickles import Inert, Outline, load_torch, needs_pickle
-from distckpt.convert.foreign.source import Findings, Source
-from distckpt.convert.reporting import counted, some
 from distckpt.errors import CorruptCheckpointError, UnsupportedValueError
 from distckpt.format.datafile import DTYPES
+from distckpt.format.foreign.files import ALTERED, check_archive, cut_short
+from distckpt.format.foreign.pickles import Inert, Outline, load_torch, needs_pickle
+from distckpt.format.foreign.source import Findings, Source
 from distckpt.format.index import Dims
 from distckpt.format.manifest import LARGEST_DOCUMENT
 from distckpt.format.memory import host_bytes
+from distckpt.format.reporting import counted, some
 
 METADATA = ".metadata"
 

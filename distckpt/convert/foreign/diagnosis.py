@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from distckpt.convert.foreign import seal
 from distckpt.convert.foreign.dcp import check_dcp, is_dcp
-from distckpt.convert.foreign.files import SHARD, Form, check_file, form_of
 from distckpt.convert.foreign.folders import TRAINER_FOLDER, Kind, check_folder, kind_of, layout_of
 from distckpt.convert.foreign.seal import SEAL, Folder, State
-from distckpt.convert.foreign.source import Findings, Problem, Source, as_file, beside
-from distckpt.convert.reporting import Meter, Progress
 from distckpt.errors import CheckpointPathError
+from distckpt.format.foreign.files import SHARD, Form, check_file, form_of
+from distckpt.format.foreign.source import Findings, Problem, Source, as_file, beside
+from distckpt.format.reporting import Meter, Progress
 from distckpt.run.catalog import step_of
 from distckpt.storage import PathLike, Storage, open_directory
 

@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 
 from distckpt.convert.foreign.dcp import check_dcp
-from distckpt.convert.foreign.files import CUT_SHORT, SHARD, check_file
-from distckpt.convert.foreign.source import Findings, Source
-from distckpt.convert.reporting import some
+from distckpt.format.foreign.files import CUT_SHORT, SHARD, check_file
+from distckpt.format.foreign.source import Findings, Source
 from distckpt.format.manifest import LARGEST_DOCUMENT
+from distckpt.format.reporting import some
 
 TRAINER_STATE = "trainer_state.json"
 TRAINER_FOLDER = re.compile(r"checkpoint-(0|[1-9][0-9]{0,17})")

@@ -13,7 +13,6 @@ from distckpt.comm.ranks import connected
 from distckpt.convert.foreign import diagnosis
 from distckpt.convert.foreign.dcp import read_dcp
 from distckpt.convert.foreign.diagnosis import Found
-from distckpt.convert.foreign.files import SHARD, check_file, read_file, shards_listed
 from distckpt.convert.foreign.folders import (
     TRAINER_FOLDER,
     Kind,
@@ -23,20 +22,8 @@ from distckpt.convert.foreign.folders import (
     read_trainer_state,
     why_omitted,
 )
-from distckpt.convert.foreign.items import (
-    EXTRA,
-    STEP_KEYS,
-    Candidate,
-    Carried,
-    Items,
-    Omitted,
-    is_optimizer,
-    split,
-    undo_text_keys,
-)
+from distckpt.convert.foreign.items import Carried, Items, Omitted, undo_text_keys
 from distckpt.convert.foreign.seal import SEAL
-from distckpt.convert.foreign.source import Source
-from distckpt.convert.reporting import Meter, Progress, some
 from distckpt.errors import (
     CheckpointNotFoundError,
     CheckpointPathError,
@@ -44,7 +31,11 @@ from distckpt.errors import (
     StepConflictError,
     UnsupportedValueError,
 )
+from distckpt.format.foreign.contents import EXTRA, STEP_KEYS, Candidate, is_optimizer, split
+from distckpt.format.foreign.files import SHARD, check_file, read_file, shards_listed
+from distckpt.format.foreign.source import Source
 from distckpt.format.manifest import LARGEST_MANIFEST, step_number
+from distckpt.format.reporting import Meter, Progress, some
 from distckpt.format.snapshot import ItemSnapshot, SavedItem
 from distckpt.run.catalog import require_root
 from distckpt.run.coordinator import Coordinator, Run

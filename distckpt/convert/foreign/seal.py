@@ -11,12 +11,12 @@ from typing import Annotated, Literal
 import msgspec
 import xxhash
 
-from distckpt.convert.foreign.files import ALTERED
 from distckpt.convert.foreign.folders import TRAINER_FOLDER, Kind, check_folder
-from distckpt.convert.foreign.source import Findings, Source
-from distckpt.convert.reporting import Meter
 from distckpt.errors import CorruptCheckpointError
+from distckpt.format.foreign.files import ALTERED
+from distckpt.format.foreign.source import Findings, Source
 from distckpt.format.manifest import LARGEST_MANIFEST, Count, FileEntry, unseal
+from distckpt.format.reporting import Meter
 from distckpt.run.catalog import markers_in
 from distckpt.storage import Storage
 

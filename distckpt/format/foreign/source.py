@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from distckpt.convert.reporting import Meter
 from distckpt.errors import StorageError
+from distckpt.format.reporting import Meter
 from distckpt.storage import PathLike, Storage, open_directory, open_file
 from distckpt.storage.local import LocalStorage
 

@@ -14,12 +14,12 @@ from typing import IO, Any
 import msgspec
 import safetensors.torch
 
-from distckpt.convert.foreign.pickles import Outline, legacy_size, load_torch, tensors_in
-from distckpt.convert.foreign.source import CHUNK, Findings, Problem, Source, os_errors
-from distckpt.convert.reporting import counted, some
 from distckpt.errors import CorruptCheckpointError, UnsupportedValueError
 from distckpt.format.datafile import DTYPES, RESERVED_NAME
+from distckpt.format.foreign.pickles import Outline, legacy_size, load_torch, tensors_in
+from distckpt.format.foreign.source import CHUNK, Findings, Problem, Source, os_errors
 from distckpt.format.manifest import LARGEST_MANIFEST
+from distckpt.format.reporting import counted, some
 
 SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})\.(safetensors|bin)")
 
