@@ -3,6 +3,8 @@
 import gc
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -23,6 +25,7 @@ from distckpt.loading.selection import Selection
 from distckpt.process.collector import collector_paused
 from distckpt.run.catalog import Entry
 from distckpt.run.coordinator import Run
+from distckpt.state.registry import in_order
 from distckpt.state.shards import synchronize
 from distckpt.storage import MissingFileError
 
@@ -86,6 +89,9 @@ def _load(
     with relaying(ranks, reader.stored) if ranks.leads else nullcontext():
         with ranks.together("reading the index"):
             reader.stored.index  # noqa: B018  # on every rank, before any adapter may run a collective
+            adapters = request.adapters()
+            order = ranks.broadcast(list(adapters), list[str])
+            request = replace(request, adapters=partial(in_order, adapters, order))
         with ranks.together("matching state"):
             restores, record = match(ranks, reader, request, choice.record)
         targets = {name: restore.targets for name, restore in restores.items()}

@@ -39,6 +39,7 @@ from distckpt.saving.plan import (
 )
 from distckpt.saving.staging import Stage
 from distckpt.state.adapter import Adapter
+from distckpt.state.registry import in_order
 from distckpt.state.shards import synchronize
 
 logger = logging.getLogger("distckpt")
@@ -106,12 +107,14 @@ def collect(
 ) -> Collected:
     """Opens the meeting. `plan` is the last save's, which stands until some rank's layout changes."""
     started = time.perf_counter()
-    announced = ranks.on_leader(
-        "checking the step", lambda: run.coordinator.announce(request.step), Announcement
+    announced, order = ranks.on_leader(
+        "checking the step",
+        lambda: (run.coordinator.announce(request.step), _names(request) if ranks.size > 1 else None),
+        tuple[Announcement, list[str] | None],
     )
     not_saved = Outcome(Result.NOT_SAVED, request.step, announced.intact)
     with ranks.together("collecting state", not_saved):
-        metrics, snapshot = _capture(request)
+        metrics, snapshot = _capture(request, order)
         holdings, values = holdings_of(snapshot), values_of(snapshot)
         offer: _Offer = metrics, None, {}
         if plan and plan.holdings == holdings:
@@ -151,11 +154,20 @@ def why_busy(adapters: Mapping[str, Adapter]) -> str | None:
     return next((f"{name!r} cannot be saved now: {reason}" for name, reason in reasons if reason), None)
 
 
-def _capture(request: SaveRequest) -> tuple[dict[str, float], dict[str, ItemSnapshot]]:
+def _names(request: SaveRequest) -> list[str]:
+    with suppress(Exception):  # it is raised again when the state is collected
+        return list(request.adapters())
+    return []
+
+
+def _capture(
+    request: SaveRequest, order: list[str] | None
+) -> tuple[dict[str, float], dict[str, ItemSnapshot]]:
     """The metrics, and views of memory that is all there and that no stream is still writing to."""
 
     def items() -> dict[str, ItemSnapshot]:
-        if reason := why_busy(adapters := request.adapters()):
+        adapters = request.adapters() if order is None else in_order(request.adapters(), order)
+        if reason := why_busy(adapters):
             raise CheckpointError(reason)
         return each_item("collecting", adapters, lambda _, adapter: adapter.capture())
 

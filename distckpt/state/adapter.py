@@ -17,6 +17,9 @@ from distckpt.state.shards import Locator, resolved
 MODULE, OPTIMIZER, VALUE = "module", "optimizer", "value"
 """Kinds of item. A module has a field for each key, and a value has one field, which is named VALUE too."""
 
+STRIDES_NOTE = "strides."
+"""Before the key of a tensor that is not laid out row by row. Kernels round differently on other strides."""
+
 HOME_NOTE = "home."
 WAS_SHARDED, WAS_ON_DEVICE = "sharded", "device"
 
@@ -138,8 +141,16 @@ class Capture:
             self.snapshot.tensors[key] = resolved(locate(tensor))
         except Unusable as problem:
             raise concerning(repr(key), problem) from None
+        if not (shards := self.snapshot.tensors[key]).spread and _has_odd_strides(shards.pieces[0].data):
+            self.snapshot.notes[STRIDES_NOTE + key] = " ".join(map(str, shards.pieces[0].data.stride()))
         self._stored[identity] = key, tensor
         return key
+
+
+def _has_odd_strides(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous() and 1 not in tensor.shape:
+        return False
+    return tensor.stride() != torch.empty(tensor.shape, device="meta").stride()
 
 
 def free_key(path: str, taken: dict[str, Any]) -> str:

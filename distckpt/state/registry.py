@@ -5,7 +5,7 @@ import re
 import sys
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from distckpt.state.loaders.resumable import ResumableLoader
 from distckpt.state.models import Models
 from distckpt.state.modules.adapter import ModuleAdapter
 from distckpt.state.optimizers.adapter import OptimizerAdapter
+from distckpt.state.optimizers.scheduler import SchedulerAdapter
 from distckpt.state.torch_private import imported
 from distckpt.state.values.adapter import DictAdapter, GeneratorAdapter, StatefulAdapter, TensorAdapter
 
@@ -80,6 +81,7 @@ _KINDS: list[Claim] = [
     _of(DataLoader, _data_loader),
     _of(torch.nn.Module, ModuleAdapter),
     _of(torch.optim.Optimizer, OptimizerAdapter),
+    _of(torch.optim.lr_scheduler.LRScheduler, SchedulerAdapter),
     _of(torch.Tensor, TensorAdapter),
     _of(torch.Generator, GeneratorAdapter),
     _of(Hooked, HookedAdapter),
@@ -102,6 +104,7 @@ def adapt(state: Mapping[str, Any], context: Context, *, rng: bool = True) -> di
     claims = [*(library.claim for library in libraries), *_KINDS]
     given = {name: unmarked(name, item) for name, item in state.items()}
     models = Models({name: obj for name, obj in given.items() if isinstance(obj, torch.nn.Module)})
+    models.items = list(given.values())
 
     def wrapped(obj: Any, adapter: Adapter) -> Adapter:
         for library in libraries:
@@ -124,6 +127,16 @@ def adapt(state: Mapping[str, Any], context: Context, *, rng: bool = True) -> di
     if rng:
         adapters[rng_item.NAME] = wrapped(None, rng_item.RngAdapter(context))
     return adapters
+
+
+def in_order(adapters: Mapping[str, Adapter], names: Sequence[str]) -> dict[str, Adapter]:
+    """The adapters in the order of rank 0's `names`, so that the collectives that they may run match.
+
+    Items that rank 0 lacks follow by name, and the RNG stays last.
+    """
+    places = {name: place for place, name in enumerate(names)}
+    order = sorted(adapters, key=lambda name: (name == rng_item.NAME, places.get(name, len(places)), name))
+    return {name: adapters[name] for name in order}
 
 
 def check_names(names: Iterable[object]) -> None:

@@ -1,6 +1,7 @@
 """The fields of each kind of saved item, and an item as one Python value, with no live object to guide it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ LOOSE = "parameters."
 """Before a parameter's name: its value, if no module in the state holds it."""
 EXTRA = "extra"
 """What a subclass adds to the state dict."""
+ATTRIBUTES = "attributes"
+"""Tensors that an optimizer keeps outside its state dict."""
 CLASS = "class"
 CONVERTED = "converted"
 """Present if a subclass or hook saved something other than the state that the optimizer keeps."""
@@ -78,9 +81,9 @@ def top_tensors(tree: Tree) -> dict[str, str]:
 
 
 def rebuild(saved: SavedItem, allow_pickle: bool) -> tuple[Any, Targets]:
-    """The item's state dict with new, whole CPU tensors, and the targets that will fill them."""
+    """The item's state dict with new, whole, contiguous CPU tensors, and the targets that will fill them."""
     load = LoadTargets(saved, allow_pickle)
-    return whole_value(load), load.targets
+    return whole_value(load, partial(load.fresh, dense=True)), load.targets
 
 
 def whole_value(load: LoadTargets, place: Callable[[str], torch.Tensor] | None = None) -> Any:

@@ -1,16 +1,17 @@
 """Choosing where each tensor of a saved item is read to."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import math
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from distckpt.errors import CorruptCheckpointError
-from distckpt.format.index import Tree
+from distckpt.format.index import Dims, Tree
 from distckpt.format.snapshot import Piece, SavedItem, Shards, Targets, TensorSpec
 from distckpt.format.values.decoder import decode
-from distckpt.state.adapter import Restore
+from distckpt.state.adapter import STRIDES_NOTE, Restore
 from distckpt.state.shards import Locator, on_xla
 
 
@@ -47,10 +48,30 @@ class LoadTargets:
                     data = self._staged[-1][1]
             pieces.append(Piece(offsets, data))
 
-    def fresh(self, key: str, device: torch.device | str = "cpu") -> torch.Tensor:
-        """Read a saved tensor into a new, whole one."""
+    def strides(self, key: str) -> Dims | None:
+        """Those that a tensor was saved with, if they were noted and give each element its own place."""
+        if (note := self.saved.notes.get(STRIDES_NOTE + key)) is None:
+            return None
+        shape, words = self.spec(key).shape, note.split()
+        if len(words) != len(shape) or not all(word.isdecimal() and len(word) < 16 for word in words):
+            return None
+        strides, span = tuple(map(int, words)), 1
+        for step, size in sorted(zip(strides, shape, strict=True)):
+            if size > 1 and step < span:
+                return None
+            span += (size - 1) * step
+        # A few columns of a large matrix must not take that matrix's memory.
+        return strides if 0 not in shape and span <= 64 * math.prod(shape) + 2**16 else None
+
+    def fresh(self, key: str, device: torch.device | str = "cpu", *, dense: bool = False) -> torch.Tensor:
+        """Read a saved tensor into a new, whole one, with the saved strides unless it is to be `dense`."""
         dtype, shape = self.spec(key)
-        tensor = torch.empty(shape, dtype=dtype, device=device)
+        strides = None if dense or torch.device(device).type == "xla" else self.strides(key)
+        with _outside_inference_mode():
+            if strides is None:
+                tensor = torch.empty(shape, dtype=dtype, device=device)
+            else:
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         self.targets.setdefault(key, []).append(Piece((0,) * len(shape), tensor))
         return tensor
 
@@ -59,17 +80,21 @@ class LoadTargets:
 
         def get_tensor(key: str) -> torch.Tensor:
             if key not in self._given:
-                # Training could not go on with tensors made in inference mode.
-                with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+                with _outside_inference_mode():
                     self._given[key] = (place or self.fresh)(key)
             return self._given[key]
 
         return decode(tree, get_tensor, allow_pickle=self._allow_pickle, get_array=self._array)
 
+    def forget(self, keys: Iterable[str]) -> None:
+        """Have `decode` ask anew for these tensors, rather than tie them to those that it gave before."""
+        for key in keys:
+            self._given.pop(key, None)
+
     def _array(self, key: str) -> torch.Tensor:
         """However often a tree names an array, it takes its memory once."""
         if key not in self._arrays:
-            self._arrays[key] = self.fresh(key)
+            self._arrays[key] = self.fresh(key, dense=True)
         return self._arrays[key]
 
     def misfit(self, key: str, saved: object, expected: object) -> None:
@@ -86,6 +111,11 @@ class LoadTargets:
             apply()
 
         return Restore(self.targets, run, self.missing, self.unclaimed, self.mismatched)
+
+
+def _outside_inference_mode() -> AbstractContextManager[None]:
+    """Training could not go on with tensors made in inference mode."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def tensor_key(tree: Tree) -> str | None:

@@ -24,6 +24,8 @@ _WRAPPERS = {
         "ActivationWrapper",
     ): "_checkpoint_wrapped_module",
     FSDP1: "_fsdp_wrapped_module",
+    ("lightning.fabric.wrappers", "_FabricModule"): "_forward_module",
+    ("lightning_fabric.wrappers", "_FabricModule"): "_forward_module",
     (
         "torch_xla.experimental.spmd_fully_sharded_data_parallel",
         "SpmdFullyShardedDataParallel",

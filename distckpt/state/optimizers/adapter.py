@@ -4,7 +4,8 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -15,34 +16,43 @@ from distckpt.format.index import Sharing
 from distckpt.format.memory import Unusable
 from distckpt.format.snapshot import Field, ItemSnapshot, SavedItem, Shards
 from distckpt.state import torch_private
-from distckpt.state.adapter import OPTIMIZER, VALUE, Adapter, Capture, Context, Restore
+from distckpt.state.adapter import (
+    OPTIMIZER,
+    STRIDES_NOTE,
+    VALUE,
+    Adapter,
+    Capture,
+    Context,
+    Restore,
+    home_notes,
+)
 from distckpt.state.fsdp1 import member_shards, run_of
 from distckpt.state.models import Models, Part
 from distckpt.state.optimizers.allocation import KERNEL_CHOICES, StateTargets
-from distckpt.state.saved import CLASS, CONVERTED, EXTRA, GROUP, LOOSE, STATE, SavedOptimizer
+from distckpt.state.optimizers.attributes import Attributes, require_accounted_for
+from distckpt.state.optimizers.groups import Slot, pair_groups, use_live_names
+from distckpt.state.saved import ATTRIBUTES, CLASS, CONVERTED, EXTRA, GROUP, LOOSE, STATE, SavedOptimizer
 from distckpt.state.shards import Locator
 from distckpt.state.targets import LoadTargets, entries, tensor_key
 from distckpt.state.values.adapter import StatefulAdapter
+from distckpt.state.values.reuse import TensorReuse
 
 logger = logging.getLogger("distckpt")
 
 _STOCK = {name for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
-
-
-class Slot(NamedTuple):
-    """One tensor in the optimizer's groups."""
-
-    group: int
-    parameter: torch.Tensor
-    parts: list[Part]
-    loose: bool
-    """No module in the state holds it, so its value is saved with the optimizer."""
-    ours: bool
-    """False if its state is all on other ranks."""
+_WRAPPERS = [
+    ("lightning.fabric.wrappers", "_FabricOptimizer"),
+    ("lightning_fabric.wrappers", "_FabricOptimizer"),
+    ("lightning.pytorch.core.optimizer", "LightningOptimizer"),
+    ("pytorch_lightning.core.optimizer", "LightningOptimizer"),
+]
+"""Classes that pose as their `optimizer` and add no state."""
 
 
 class OptimizerAdapter(Adapter):
     def __init__(self, name: str, optimizer: Optimizer, context: Context, models: Models) -> None:
+        while isinstance(optimizer, tuple(torch_private.imported(*path) for path in _WRAPPERS)):
+            optimizer = optimizer.optimizer  # type: ignore[attr-defined]
         self.name = name
         self.optimizer = optimizer
         self.context = context
@@ -65,11 +75,75 @@ class OptimizerAdapter(Adapter):
         return self.local is not self.optimizer or any(slot.parts[0].member for slot in slots)
 
     def capture(self) -> ItemSnapshot:
-        packed = self.local.state_dict()
-        if (states := _by_parameter(packed, self.local)) is None:
-            return self._as_a_whole.capture()
-        capture = Capture(self.name, OPTIMIZER, self.context.allow_pickle, self.models.locator)
-        fields = capture.snapshot.fields
+        packed = self._state_dict()
+        states = _by_parameter(packed, self.local)
+        kind = VALUE if states is None else OPTIMIZER
+        capture = Capture(self.name, kind, self.context.allow_pickle, self.models.locator)
+        if states is None:
+            capture.add(
+                VALUE,
+                packed if self.local is self.optimizer else self._as_a_whole.get(),
+                Sharing.COMPARED,
+                path="",
+            )
+            capture.snapshot.notes.update(home_notes(capture.snapshot.tensors))
+        else:
+            self._capture_by_name(capture, packed, states)
+        if self._is_custom():
+            require_accounted_for(self.name, self.local, packed)
+            Attributes(self.name, self.local, self.models).capture(capture, self._stored(packed))
+        return capture.snapshot
+
+    def prepare(self, saved: SavedItem) -> Restore:
+        load = LoadTargets(saved, self.context.allow_pickle)
+        if saved.kind == VALUE and (
+            torch_private.optimizer_has_own_loading(self.local)
+            or "param_groups" in (entries(saved.fields.get(VALUE)) or ())
+        ):
+            restore = self._as_a_whole.prepare(saved)
+        elif saved.kind == OPTIMIZER:
+            restore = self._prepare_by_name(load)
+        else:
+            return load.wrong_kind("an optimizer")
+        moved = id(getattr(self.optimizer, "param_groups", None)) in self.models.regrouped
+        if not self._is_custom() or restore.missing or restore.mismatched or moved:
+            # Attributes may list their tensors by position, which has changed.
+            return replace(restore, unclaimed=restore.unclaimed + [ATTRIBUTES] * (ATTRIBUTES in saved.fields))
+        load = LoadTargets(saved, self.context.allow_pickle)
+        attributes = Attributes(self.name, self.local, self.models)
+        rest = load.finish(attributes.prepare(load, lambda: self._stored(self._state_dict())))
+
+        def apply() -> None:
+            restore.apply()
+            rest.apply()
+
+        for key, pieces in rest.targets.items():
+            restore.targets.setdefault(key, []).extend(pieces)
+        return replace(restore, apply=apply, mismatched=rest.mismatched)
+
+    def _is_custom(self) -> bool:
+        """Torch's own optimizers keep nothing outside their state dicts."""
+        return not type(self.local).__module__.startswith("torch.optim.")
+
+    def _state_dict(self) -> Any:
+        try:
+            return self.local.state_dict()
+        except (AttributeError, KeyError) as error:
+            if type(self.local).state_dict is not Optimizer.state_dict:
+                raise
+            raise UnsupportedValueError(
+                f"state[{self.name!r}] is a {type(self.local).__name__} that torch's state_dict cannot "
+                f"describe ({error!r}): it has not called Optimizer.__init__, or has state for a tensor that "
+                "is in none of its groups. Give it a state_dict and a load_state_dict of its own."
+            ) from error
+
+    def _stored(self, packed: Any) -> list[Any]:
+        """All that is saved of the optimizer, apart from its attributes."""
+        by_name = _by_parameter(packed, self.local) is not None
+        return [packed, [group["params"] for group in self.local.param_groups] if by_name else []]
+
+    def _capture_by_name(self, capture: Capture, packed: Any, states: dict[int | None, Any]) -> None:
+        fields, tensors, notes = capture.snapshot.fields, capture.snapshot.tensors, capture.snapshot.notes
         capture.add(CLASS, type(self.local).__name__, Sharing.COMPARED)
         groups = packed["param_groups"] if self.local is self.optimizer else self.optimizer.param_groups
         for index, group in enumerate(groups):
@@ -79,7 +153,8 @@ class OptimizerAdapter(Adapter):
             extra["state"] = unowned
         if extra:
             capture.add(EXTRA, extra, Sharing.COMPARED)
-        if any(_is_converted(own, states.get(id(key))) for key, own in self.local.state.items()):
+        notes.update(home_notes(tensors))
+        if any(_is_converted(own, states.get(id(key))) for key, own in _state_of(self.local).items()):
             capture.add(CONVERTED, True, Sharing.COMPARED)
         for group, parameter, parts, loose, ours in self._slots():
             if loose:
@@ -87,52 +162,50 @@ class OptimizerAdapter(Adapter):
             for part in parts if ours else ():
                 if part.member is not None:
                     capture.forget_ties()  # a flat parameter's state is that of each of its members
-                key = STATE + part.name
+                key, count = STATE + part.name, len(tensors)
                 locate = partial(_locate, capture.locator, parameter, part)
                 tree = capture.encode(states.get(id(parameter), {}), key, locate)
                 fields[key] = Field([group, _shape(parameter, part), tree], Sharing.COMPARED)
-        return capture.snapshot
+                if not (is_lazy(parameter) or parameter.is_contiguous()):
+                    _note_mirrors(
+                        notes, parameter, dict(islice(reversed(tensors.items()), len(tensors) - count))
+                    )
 
-    def prepare(self, saved: SavedItem) -> Restore:
-        load = LoadTargets(saved, self.context.allow_pickle)
-        if saved.kind == VALUE and (
-            torch_private.optimizer_has_own_loading(self.local)
-            or "param_groups" in (entries(saved.fields.get(VALUE)) or ())
-        ):
-            return self._as_a_whole.prepare(saved)
-        if saved.kind != OPTIMIZER:
-            return load.wrong_kind("an optimizer")
-        slots = self._slots()
-        _name_by_position(load, slots)
+    def _prepare_by_name(self, load: LoadTargets) -> Restore:
+        slots, groups = self._slots(), self.optimizer.param_groups
+        use_live_names(load, slots)
         if load.mismatched:
             return load.finish(lambda: None)
+        pairs = pair_groups(load, slots, len(groups))
         source = SavedOptimizer(load)
-        targets = StateTargets(load, source, self.local)
+        targets = StateTargets(load, source, self.local, TensorReuse(load, self.models, None))
         options = {}
-        for index, group in enumerate(self.optimizer.param_groups):
-            if index not in source.groups:
+        for index, (group, pair) in enumerate(zip(groups, pairs, strict=True)):
+            if pair is None:
                 load.missing.append(f"{GROUP}{index}")
                 continue
-            options[index] = targets.options(index, group)
+            options[index] = targets.options(pair, group, shared=pairs.count(pair) > 1)
             kind = source.fields.get(CLASS)
             if kind != type(self.local).__name__ and _is_foreign(options[index], self.local, kind):
                 load.targets.clear()
                 load.misfit(CLASS, kind or "another optimizer", type(self.local).__name__)
                 return load.finish(lambda: None)
-        claimed = {CLASS, CONVERTED, EXTRA, *(f"{GROUP}{index}" for index in options)}
+        if pairs != sorted(source.groups):
+            self.models.regrouped[id(groups)] = pairs
+        claimed = {ATTRIBUTES, CLASS, CONVERTED, EXTRA, *(f"{GROUP}{pair}" for pair in pairs)}
         states = []
         for slot in slots:
             claimed.update(STATE + part.name for part in slot.parts)
             if slot.loose:
                 claimed.add(key := LOOSE + slot.parts[0].name)
                 _bind_loose(load, key, slot.parameter)
-            fitting = [part for part in slot.parts if _fits(load, source, slot, part)]
+            fitting = [part for part in slot.parts if _fits(load, source, slot, part, pairs[slot.group])]
             if fitting and slot.ours:
                 group = options.get(slot.group) or self.optimizer.param_groups[slot.group]
-                live = self.local.state.get(slot.parameter, {})
+                live = _state_of(self.local).get(slot.parameter, {})
                 states.append((slot, targets.states(slot.parameter, slot.parts, fitting, group, live)))
         load.unclaimed = [key for key in source.fields if key not in claimed]
-        extra = source.mapping(source.fields.get(EXTRA))
+        extra = source.mapping(source.fields.get(EXTRA), targets.new)
         return load.finish(partial(self._apply, options, states, extra, CONVERTED in source.fields))
 
     def _slots(self) -> list[Slot]:
@@ -163,11 +236,15 @@ class OptimizerAdapter(Adapter):
     ) -> None:
         local = self.local
         loaded = {slot.parameter: self._merge(slot, parts) for slot, parts in states}
-        kept = {key: state for key, state in local.state.items() if isinstance(key, torch.Tensor)}
+        kept = {key: state for key, state in _state_of(local).items() if isinstance(key, torch.Tensor)}
         state = {key: own for key, own in (kept | loaded).items() if own}
         for index, saved in options.items():
             for optimizer in {self.optimizer, local}:
-                optimizer.param_groups[index].update(saved)
+                group = optimizer.param_groups[index]
+                if kept and not state:  # back to before the first step, at which some add counters
+                    for key in group_options(group).keys() - saved.keys() - optimizer.defaults.keys():
+                        del group[key]
+                group.update(saved)
         if torch_private.optimizer_has_own_loading(local):
             _load_state_dict(local, state, extra)
             if not converted:
@@ -176,7 +253,7 @@ class OptimizerAdapter(Adapter):
             # load_state_dict would cast the state to the parameters' dtypes, in quadratic time.
             local.state.clear()
             local.state.update(state | extra.get("state", {}))
-            local.__setstate__({})
+            local.__setstate__({"state": local.state, "param_groups": local.param_groups})
 
     def _merge(self, slot: Slot, states: list[dict[Any, Any]]) -> dict[Any, Any]:
         """One state for a flat parameter, from those of its members."""
@@ -189,6 +266,20 @@ class OptimizerAdapter(Adapter):
                 slot.parts[0].name,
             )
         return fullest
+
+
+def _state_of(optimizer: Optimizer) -> Mapping[Any, Any]:
+    """One that wraps another may have none."""
+    return getattr(optimizer, "state", {})
+
+
+def _note_mirrors(notes: dict[str, str], parameter: torch.Tensor, added: Mapping[str, Shards]) -> None:
+    """State with no noted strides gets those of the live parameter, as fused kernels need it to."""
+    for key, shards in added.items():
+        if shards.shape == parameter.shape and not shards.spread:
+            notes.pop(STRIDES_NOTE + key, None)
+            if (strides := shards.pieces[0].data.stride()) != parameter.stride():
+                notes[STRIDES_NOTE + key] = " ".join(map(str, strides))
 
 
 def _alike(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
@@ -235,41 +326,26 @@ def _locate(locator: Locator, parameter: torch.Tensor, part: Part, tensor: torch
     return locator.locate(tensor, Sharing.COMPARED)
 
 
-def _name_by_position(load: LoadTargets, slots: list[Slot]) -> None:
-    """An optimizer imported from torch.save has #0, #1, ... for names. Pair them in order, as torch would."""
-    fields = load.saved.fields
-    keys = {key for key in fields if key.startswith(STATE)}
-    numbered = [f"{STATE}#{number}" for number in range(len(keys))]
-    if not keys or keys != set(numbered):
-        return
-    saved = f"{len(keys)} parameters known only by position"
-    if any(part.member and part.member.original is None for slot in slots for part in slot.parts):
-        load.misfit("param_groups", saved, "FSDP's flat parameters; pass it use_orig_params=True")
-    elif len(keys) != len(slots):
-        load.misfit("param_groups", saved, len(slots))
-    else:
-        names = {key: STATE + slot.parts[0].name for key, slot in zip(numbered, slots, strict=True)}
-        load.saved = replace(load.saved, fields={names.get(key, key): tree for key, tree in fields.items()})
-
-
 def _is_foreign(saved: Mapping[str, Any], optimizer: Optimizer, kind: object) -> bool:
     """Whether an optimizer of another class, or of one that was not recorded, cannot stand for this one."""
     if isinstance(kind, str) and (pair := {kind, type(optimizer).__name__}) <= _STOCK:
         return pair != {"Adam", "AdamW"}  # Adamax, say, has Adam's options and another state
-    lacking = optimizer.defaults.keys() - saved.keys() - {*KERNEL_CHOICES, "differentiable", "maximize"}
+    lacking = (
+        getattr(optimizer, "defaults", {}).keys()
+        - saved.keys()
+        - {*KERNEL_CHOICES, "differentiable", "maximize"}
+    )
     # A state dict from an older torch lacks options too, but has none that this optimizer does not know.
     unknown = saved.keys() - optimizer.param_groups[0].keys() - {"initial_lr"}
     return bool(lacking and (kind or unknown))
 
 
-def _fits(load: LoadTargets, source: SavedOptimizer, slot: Slot, part: Part) -> bool:
+def _fits(load: LoadTargets, source: SavedOptimizer, slot: Slot, part: Part, group: int | None) -> bool:
     key, shape = STATE + part.name, _shape(slot.parameter, part)
     if (saved := source.parameters.get(part.name)) is None:
         load.missing.append(key)
         return False
-    if saved.group != slot.group:
-        load.misfit(key, f"in group {saved.group}", f"in group {slot.group}")
-    elif shape is None:
+    if shape is None:
         pass
     elif saved.shape is not None and saved.shape != shape:
         load.misfit(key, f"for the shape {saved.shape!r:.100}", shape)
@@ -280,7 +356,10 @@ def _fits(load: LoadTargets, source: SavedOptimizer, slot: Slot, part: Part) -> 
                 size != whole and (size != 1 or part.member) for size, whole in zip(found, shape, strict=True)
             ):
                 load.misfit(key, found, tuple(shape))
-    return key not in load.mismatched
+    fits = key not in load.mismatched
+    if fits and saved.group != group:  # its state follows it, but the options that it had cannot
+        load.misfit(key, f"in group {saved.group}", f"beside those saved in group {group}")
+    return fits
 
 
 def _bind_loose(load: LoadTargets, key: str, parameter: torch.Tensor) -> None:
@@ -312,7 +391,7 @@ def _load_state_dict(optimizer: Optimizer, state: dict[torch.Tensor, Any], extra
 def _undo_casts(optimizer: Optimizer, state: dict[torch.Tensor, Any]) -> None:
     """torch's load_state_dict casts tensors to their parameter's dtype, and takes strings for sequences."""
     for parameter, saved in state.items():
-        now = optimizer.state.get(parameter, {})
+        now = _state_of(optimizer).get(parameter, {})
         now.update({key: value for key, value in saved.items() if key in now and _was_cast(value, now[key])})
 
 

@@ -1,6 +1,6 @@
 """Tensors to read an optimizer's state into. What was saved decides which there are."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -26,14 +26,25 @@ _COUNTERS = ("step", "mu_product")
 class StateTargets:
     """Reuses the tensors that the optimizer has, where they fit, so that a load takes no more memory."""
 
-    def __init__(self, load: LoadTargets, source: SavedOptimizer, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(
+        self,
+        load: LoadTargets,
+        source: SavedOptimizer,
+        optimizer: torch.optim.Optimizer,
+        new: Callable[[str], torch.Tensor],
+    ) -> None:
+        self.new = new
+        """Makes a tensor that belongs to no parameter."""
         self._intake = load
         self._source = source
         self._counts_on_device = isinstance(optimizer, torch.optim.ASGD)
         self._reused: set[int] = set()
 
-    def options(self, index: int, group: Mapping[str, Any]) -> dict[str, Any]:
-        """A group's options as they will be. A tensor stays the same one, which a captured step holds."""
+    def options(self, index: int, group: Mapping[str, Any], shared: bool) -> dict[str, Any]:
+        """A group's options as they will be. A tensor stays the same one, which a captured step holds.
+
+        With `shared`, other live groups follow the saved group `index` too.
+        """
         names = top_tensors(self._source.groups[index])
 
         def place(key: str) -> torch.Tensor:
@@ -41,7 +52,10 @@ class StateTargets:
             if (tensor := self._reuse(key, live)) is not None:
                 return tensor
             like = live if isinstance(live, torch.Tensor) else group.get("lr")
-            return self._intake.fresh(key, like.device if isinstance(like, torch.Tensor) else "cpu")
+            return self._intake.fresh(key, like.device) if isinstance(like, torch.Tensor) else self.new(key)
+
+        if shared:
+            self._intake.forget(names)
 
         saved = self._source.options(index, place)
         chosen = {key: group[key] for key in KERNEL_CHOICES if key in group}
@@ -101,7 +115,9 @@ class StateTargets:
             return tensor
         if is_lazy(parameter) or parameter.is_meta:
             return load.fresh(key, "cpu" if parameter.is_meta else parameter.device)
-        if shape == parameter.shape:
+        if shape == parameter.shape and (
+            load.strides(key) is None or load.locator.is_dtensor(parameter) or on_xla(parameter)
+        ):
             tensor = self._mirror(parameter, dtype)
         elif load.locator.is_dtensor(parameter) and len(shape) == parameter.ndim:
             tensor = _factor(parameter, dtype, shape)
@@ -118,6 +134,8 @@ class StateTargets:
         except Unusable:
             return None
         if (shards.dtype, shards.shape) != self._intake.spec(key):
+            return None
+        if self._intake.strides(key) not in (None, live.stride()) and not (shards.spread or on_xla(live)):
             return None
         self._reused.add(id(live))
         self._intake.bind(key, shards)
