@@ -45,9 +45,8 @@ def load(
     call, distributed = Call("distckpt.load"), options.flag("distributed", distributed)
     with connected(call, process_group, distributed, options.seconds(timeout)) as ranks:
         with ranks.meeting(call), ranks.checking_arguments():
-            storage = open_directory(path, options.storage_options(storage_options)).reporting_to(
-                ranks.progress
-            )
+            storage = open_directory(path, options.storage_options(storage_options))
+            storage = storage.within(ranks.timeout).reporting_to(ranks.progress)
             adapters = adapt(
                 state, Context(ranks.rank, ranks.size, options.flag("allow_pickle", allow_pickle))
             )
@@ -111,6 +110,7 @@ def save_file(
         with ranks.checking_arguments():
             target = None
             if ranks.leads:
-                storage, name = open_file(path, options.storage_options(storage_options), for_writing=True)
+                given = options.storage_options(storage_options)
+                storage, name = open_file(path, given, for_writing=True, timeout=ranks.timeout)
                 target = storage.reporting_to(ranks.progress), name
         write_file(ranks, obj, target)

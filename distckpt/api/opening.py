@@ -25,9 +25,9 @@ def open_run(
     """The run, and its `Coordinator.records`. Whatever its storages get done is reported to `progress`."""
     with ranks.checking_arguments():
         locations = [path] if options.mirror is None else [path, options.mirror]
-        root, *mirrors = (
-            each.reporting_to(progress) for each in open_directories(locations, options.storage_options)
-        )
+        places = open_directories(locations, options.storage_options)
+        places[0] = places[0].within(options.timeout)  # a mirror is caught up with later, not waited for
+        root, *mirrors = (each.reporting_to(progress) for each in places)
     mirror, coordinator, format = next(iter(mirrors), None), None, options.format
     with ExitStack() as cleanup, ExitStack() as on_failure:
         with ranks.together("looking at the root"):
@@ -36,8 +36,8 @@ def open_run(
             if ranks.leads:
                 require_directory(root, for_writing=True)
                 require_root(root)
+                _warn_of_weaknesses(root, options.retention)
                 cleanup.callback(probe.take_back, root, name := probe.leave(root))
-                _warn_of_late_sync(root, options.retention)
                 view = _look_at_mirror(ranks, mirror, root, name, options) if mirror else None
                 coordinator = Coordinator(History(root, view), options.retention, ranks.timeout)
                 on_failure.callback(coordinator.close, finish_mirroring=False)
@@ -67,7 +67,7 @@ def _look_at_mirror(
             raise CheckpointPathError(
                 f"the mirror {storage.url()} is the root {root.url()} itself. Put it on other storage."
             )
-        _warn_of_late_sync(storage, options.retention)
+        _warn_of_weaknesses(storage, options.retention)
         try:
             probe.take_back(storage, probe.leave(storage))
         except StorageError as error:  # it can still be resumed from
@@ -81,7 +81,9 @@ def _look_at_mirror(
     return view
 
 
-def _warn_of_late_sync(storage: Storage, retention: Retention) -> None:
+def _warn_of_weaknesses(storage: Storage, retention: Retention) -> None:
+    if storage.caution:
+        logger.warning("%s %s", storage.url(), storage.caution)
     prunes = retention.keep_last or retention.keep_best or retention.keep_every
     if prunes and (retention.keep_last or 1) < 2 and storage.syncs_late:
         logger.warning(

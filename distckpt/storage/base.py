@@ -74,6 +74,12 @@ class Storage(ABC):
     has_directories: bool = True
     """Whether a directory exists in its own right. An object store may go on listing one that has gone."""
 
+    caution: str | None = None
+    """Why this is a poor place to keep a run's checkpoints."""
+
+    timeout: float | None = None
+    """The caller's, within which passing faults are retried. Without one, that goes on for a short while."""
+
     on_progress: Callable[[], None] = staticmethod(lambda: None)
     """Called, from any thread, whenever an operation or a part of a long one has succeeded."""
 
@@ -81,6 +87,12 @@ class Storage(ABC):
         """The same place, over the same connections, with `progress` as its `on_progress`."""
         twin = copy.copy(self)
         twin.on_progress = progress
+        return twin
+
+    def within(self, timeout: float | None) -> Storage:
+        """The same place, over the same connections, with this `timeout`."""
+        twin = copy.copy(self)
+        twin.timeout = timeout
         return twin
 
     def threads_for(self, size: int) -> int:
@@ -124,7 +136,7 @@ class Storage(ABC):
 
     @abstractmethod
     def write(self, path: str, content: Content, size: int) -> None:
-        """Stream `size` bytes to a file, front to back, and sync them. Its directory must exist.
+        """Stream `size` bytes to a file, front to back, and sync them. Its directory must have been made.
 
         The file's name is durable only after `sync_directory`. A failure leaves no partial file.
         """

@@ -9,12 +9,14 @@ from urllib.parse import quote, unquote
 # A password may hold "/" and "@". In "host:8080/run@2" there is a port and no password. A name
 # alone before "@" is a token on the web, and elsewhere part of the address, as in Azure's URLs.
 _USER = re.compile(
-    r"(?<=://)[^/:\s]*:(?!\d+/)[^@]*@(?:[^/]*@)?|(?:(?<=http://)|(?<=https://))[^/\s]*@", re.IGNORECASE
+    r"(?<=://)(?!arn:)[^/:\s]*:(?!\d+/)[^@]*@(?:[^/]*@)?|(?:(?<=http://)|(?<=https://))[^/\s]*@",
+    re.IGNORECASE,
 )
 _QUERY = re.compile(
     r"([?&][\w-]*(?:sig|signature|token|key|secret|password|credential|upload_id)=)([^&\s]+)", re.IGNORECASE
 )
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|sig|auth|cookie|connection_string", re.IGNORECASE)
+_SETTING = re.compile(r"(?:AccountKey|\bsig)=([^;&]+)", re.IGNORECASE)  # in Azure's strings and tokens
 _SHORTEST_SECRET = 4  # hiding every "a" would garble a message and give the secret away
 
 
@@ -25,7 +27,9 @@ def without_credentials(text: str) -> str:
 
 def redact(text: str, url: str, options: Mapping[str, Any]) -> str:
     """Also hide each secret of a storage wherever it stands: servers and libraries quote them."""
-    environment = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "AZURE_"))}
+    environment = {
+        name: value for name, value in os.environ.items() if name.startswith(("AWS_", "AZURE_", "HF_"))
+    }
     secrets = {
         form
         for secret in _secrets([url, options, environment], named_secret=False)
@@ -50,6 +54,7 @@ def _secrets(value: object, named_secret: bool) -> Iterator[str]:
     elif isinstance(value, str):
         if named_secret:
             yield from (value, value.strip(), value.removeprefix("Bearer "))
+            yield from _SETTING.findall(value)
         for user in _USER.findall(value):
             yield from user[:-1].split(":", 1)
         yield from (secret for _, secret in _QUERY.findall(value))

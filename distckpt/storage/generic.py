@@ -13,7 +13,7 @@ import fsspec
 
 from distckpt.storage import posix
 from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span
-from distckpt.storage.remote import BUSY_STATUSES, RemoteStorage, causes
+from distckpt.storage.remote import BUSY_STATUSES, RemoteStorage, broken_connection, busy, causes
 from distckpt.storage.retry import NO_SAFE_REPLACE, Fault, FaultError, Kind, checked, diagnose
 from distckpt.storage.transfers import Budget, RangeReader
 
@@ -38,25 +38,45 @@ class FsspecStorage(RemoteStorage):
         self._root: str = self._class._strip_protocol(self._masked).translate(_UNMASK)
         self._connections: dict[int, Any] = {}
         self._lock = threading.RLock()
+        if protocol == "hf" and not path.startswith("buckets/"):
+            self.caution = (
+                "is a git repository on the Hub: each file is a commit, commits are rationed, and "
+                "pruning frees no space. Keep checkpoints on a disk or in a bucket, and upload an export."
+            )
+
+    def _connect(self, options: dict[str, Any]) -> Any:
+        return self._class(**options | {"skip_instance_cache": True})
+
+    def _is_offline(self, fs: Any) -> bool:
+        """Whether the connection is known to be lost, whatever the error says."""
+        return False
+
+    def _disconnect(self, fs: Any) -> None:
+        """Most file systems need only be forgotten."""
 
     @contextmanager
-    def _connection(self) -> Iterator[Any]:
-        """This process's file system, for one thread at a time, with nothing cached."""
+    def _connection(self, fresh: bool = True) -> Iterator[Any]:
+        """This process's file system, for one thread at a time. If `fresh`, it has nothing cached."""
         with self._lock:
             if os.getpid() not in self._connections:
                 options = {
                     name: value.translate(_UNMASK) if isinstance(value, str) else value
                     for name, value in self._class._get_kwargs_from_urls(self._masked).items()
                 } | self._options
-                self._connections[os.getpid()] = self._class(**options | {"skip_instance_cache": True})
+                self._connections[os.getpid()] = self._connect(options)
             fs = self._connections[os.getpid()]
-            fs.invalidate_cache()
-            fs.dircache.clear()
+            if fresh:
+                fs.invalidate_cache()
+                fs.dircache.clear()
             try:
                 yield fs
             except Exception as error:
-                if self._judge(error).kind is Kind.PASSING:
-                    self._connections.pop(os.getpid(), None)  # SFTP and FTP never reconnect themselves
+                # Few reconnect by themselves, and each has errors of its own for a lost connection.
+                offline, (kind, reason, _) = self._is_offline(fs), self._judge(error)
+                if offline or not (kind is Kind.MISSING or isinstance(error, NotImplementedError)):
+                    self._disconnect(self._connections.pop(os.getpid()))
+                if offline:
+                    raise FaultError(Kind.PASSING, reason) from None
                 raise
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -66,10 +86,13 @@ class FsspecStorage(RemoteStorage):
     def _judge(self, error: BaseException) -> Fault:
         # Some file systems report every failure as FileNotFoundError, caused by the real one.
         for cause in causes(error):
-            kind, reason = diagnose(cause)
-            status = getattr(cause, "status", None) or getattr(cause, "status_code", None)
-            if status in BUSY_STATUSES or _is_connection_error(cause):
-                return Fault(Kind.PASSING, reason)
+            kind, reason, _ = diagnose(cause)
+            reply = cause if getattr(cause, "response", None) is None else cause.response  # type: ignore[attr-defined]
+            status = getattr(reply, "status", None) or getattr(reply, "status_code", None)
+            if status in BUSY_STATUSES:
+                return busy(reason, status, getattr(reply, "headers", None))
+            if _is_connection_error(cause):
+                return broken_connection(cause)
             if kind is not Kind.LASTING or status in (401, 403) or isinstance(cause, PermissionError):
                 return Fault(kind, reason)
         return Fault(Kind.MISSING, "no such file") if isinstance(error, _ABSENT) else diagnose(error)
@@ -92,8 +115,14 @@ class FsspecStorage(RemoteStorage):
 
     def _entries(self, path: str) -> dict[str, dict[str, Any]]:
         full = self._full(path)
-        with self._unless_absent():
-            entries = {entry["name"].strip("/"): entry for entry in self._call("ls", full, detail=True)}
+        with self._unless_absent(), self._connection() as fs:
+            try:
+                entries = {entry["name"].strip("/"): entry for entry in fs.ls(full, detail=True)}
+            except Exception as error:
+                # SFTP, for one, refuses to list a file with an error of no particular kind.
+                if self._judge(error).kind is Kind.LASTING and fs.isfile(full):
+                    return {}
+                raise
             entries.pop(full.strip("/"), None)
             return {name.rpartition("/")[2]: entry for name, entry in entries.items()}
         return {}
@@ -144,10 +173,10 @@ class FsspecStorage(RemoteStorage):
         try:
             file = self._call("open", full, "wb")
             for buffer in self._buffers(content, size):
-                with self._lock:
+                with self._connection():
                     file.write(bytes(buffer))  # it may keep what it is given
                 self._progress()
-            with self._lock:
+            with self._connection():
                 file.close()
         except BaseException:
             # Closed first: left to the garbage collector, it would publish the partial file later.
@@ -200,25 +229,34 @@ class FsspecStorage(RemoteStorage):
         return self._run("write", path, attempt)
 
     def read(self, path: str, limit: int) -> bytes:
-        data = self._fetch(path, 0, limit).result()
+        data = self._fetch(path, {}, 0, limit).result()
         self.on_progress()
         return data
 
     def open(self, path: str, spans: Sequence[Span]) -> AbstractContextManager[Reader]:
-        return closing(RangeReader(self, path, spans, partial(self._fetch, path), Budget(0)))
+        return closing(RangeReader(self, path, spans, partial(self._fetch, path, {}), Budget(0)))
 
-    def _fetch(self, path: str, start: int, end: int) -> _OnDemand:
+    def _fetch(self, path: str, info: dict[str, Any], start: int, end: int) -> _OnDemand:
+        """`info` is filled once for each open file: on the Hub, such questions are rationed."""
+        full = self._full(path)
+        # The inherited cat_file opens a file, which would read ahead for nothing.
+        exactly = {"cache_type": "none"} if self._class.cat_file is fsspec.AbstractFileSystem.cat_file else {}
+
         def attempt() -> bytes:
-            info = self._call("info", self._full(path))
+            if not info:
+                info.update(self._call("info", full))
             if info["type"] == "directory":
                 raise FaultError(Kind.MISSING, "it is a directory")
             # Past the end, file systems disagree: nothing, an error, or the whole file.
             stop = end if info["size"] is None else min(end, info["size"])
-            return (
-                bytes(self._call("cat_file", self._full(path), start=start, end=stop))
-                if start < stop
-                else b""
-            )
+            if start >= stop:
+                return b""
+            with self._connection(fresh=False) as fs:
+                data = bytes(fs.cat_file(full, start=start, end=stop, **exactly))
+                if info["size"] is not None and len(data) != stop - start:
+                    info.clear()  # the file may have been replaced
+                    raise FaultError(Kind.PASSING, f"the server sent {len(data)} of {stop - start} bytes")
+            return data
 
         return _OnDemand(partial(self._retry, "read", path, attempt))
 
@@ -263,8 +301,16 @@ class FsspecStorage(RemoteStorage):
 
 
 def _is_connection_error(error: BaseException) -> bool:
-    """aiohttp, requests and others each have their own class for it, and need not be installed."""
-    return any(each.__name__.endswith("ConnectionError") for each in type(error).__mro__)
+    """aiohttp, requests, httpx and others each have their own class for it, and need not be installed."""
+    names = (
+        "ConnectionError",
+        "ChunkedEncodingError",
+        "ClientPayloadError",
+        "EOFError",
+        "Timeout",
+        "TransportError",
+    )
+    return any(each.__name__.endswith(names) for each in type(error).__mro__)
 
 
 def _is_link(entry: Mapping[str, Any]) -> bool:

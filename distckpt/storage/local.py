@@ -23,7 +23,11 @@ class LocalStorage(RetryingStorage):
 
     @cached_property
     def syncs_late(self) -> bool:  # type: ignore[override]
-        return drive.holds(self._root)
+        return drive.mount_point(self._root) is not None
+
+    @cached_property
+    def _is_fuse(self) -> bool:
+        return posix.mount_of(self._root)[1].partition(".")[0] == "fuse"
 
     def threads_for(self, size: int) -> int:
         """With a second file under way, the disk is not idle while one is opened or synced."""
@@ -69,8 +73,8 @@ class LocalStorage(RetryingStorage):
         return self._run("list", path, look)
 
     def free_bytes(self) -> int | None:
-        if self.syncs_late:
-            return None  # the figure is that of the VM's cache, not of the account's quota
+        if self.syncs_late or self._is_fuse:
+            return None  # the figure may be that of the mount's cache, or made up
         try:
             space = os.statvfs(_nearest_existing(self._root)[0])
         except OSError:
@@ -99,8 +103,30 @@ class LocalStorage(RetryingStorage):
         self._run("sync", path, partial(posix.sync_directory, self.url(path)))
 
     def write(self, path: str, content: Content, size: int) -> None:
+        def attempt() -> None:
+            self._make_folders(path)
+            self._write(self.url(path), content, size)
+
         with self._removed_on_failure(self.url(path)):
-            self._run("write", path, partial(self._write, self.url(path), content, size))
+            self._run("write", path, attempt)
+
+    def _make_folders(self, path: str) -> None:
+        """On a bucket's mount, an empty folder exists only on the node that made it, so each makes its own.
+
+        The topmost is only waited for: it holds a marker, and must stay away once it has been swept.
+        """
+        folder, top = os.path.dirname(path), path.partition("/")[0]
+        if not folder or posix.status(self.url(folder)) is not None:
+            return
+        if posix.status(self.url(top)) is None:
+            unseen = posix.unseen(self.url(top), "its directory does not exist")
+            raise FaultError(Kind.LAGGING, unseen.fault.reason) if self._is_fuse else unseen
+        parent = self.url(top)
+        for name in folder.split("/")[1:]:
+            with ignoring({errno.EEXIST, errno.ENOENT}):  # the write reports a parent that has just gone
+                os.mkdir(os.path.join(parent, name))
+                posix.sync_directory(parent)
+            parent = os.path.join(parent, name)
 
     def publish(self, path: str, content: Content, size: int | None = None) -> None:
         target = self.url(path)
@@ -127,13 +153,12 @@ class LocalStorage(RetryingStorage):
         """False, with nothing created, if there is no rename and no old file to protect."""
         temporary = os.path.join(os.path.dirname(target), posix.temporary_name())
         old = posix.status(target)
-        # Created with the old permissions, so that a private file's content is never exposed.
-        mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)
+        # With the old permissions, and none for a group that may not be the old one, nothing is exposed.
+        mode = 0o666 if old is None else stat.S_IMODE(old.st_mode) & ~stat.S_IRWXG
         with self._removed_on_failure(temporary):
             posix.write_file(temporary, self._buffers(content, size), self._progress, mode)
             if old is not None:
-                with suppress(OSError):
-                    os.chmod(temporary, mode)
+                posix.copy_access(target, old, temporary)
             self._progress()
             with ignoring(_NO_RENAME):
                 posix.replace(temporary, target)

@@ -4,9 +4,10 @@ Requests name the bucket and key directly. That leaves fsspec no listing to cach
 take for a pattern, and keeps the status that tells a missing file from a missing bucket.
 """
 
+import math
 import os
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
@@ -23,10 +24,11 @@ from distckpt.storage.transfers import Budget, RangeReader, Window
 T = TypeVar("T")
 
 PAGE_KEYS = 1000
+EMPTY_ANSWER = Kind.PASSING, "the server's answer is empty"
 
 _SHARED_BYTES = 64 << 20
 _MOST_PARTS = 10_000
-_CLIENT_SETTINGS = ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_")
+_CLIENT_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_")
 
 
 class Page(NamedTuple):
@@ -50,6 +52,10 @@ class ObjectStorage(RemoteStorage):
     parallel_files = 4
     parallel_parts = 1
     has_directories = False
+    keys_per_delete = 1000
+
+    _lists_ghosts = False
+    """Whether the server goes on listing folders that hold nothing, as MinIO does for old versions."""
 
     def __init__(self, protocol: str, path: str, options: Mapping[str, Any]) -> None:
         names = [name for name in path.split("/") if name]
@@ -62,10 +68,14 @@ class ObjectStorage(RemoteStorage):
             raise CheckpointPathError(
                 f"{self._shown} needs a bucket, and no '.' or '..'. Use a URL such as {protocol}://bucket/runs."
             )
-        self._bucket, self._names = names[0], names[1:]
+        self._bucket, self._names = self._split(names)
         self._budget = Budget(_SHARED_BYTES)
         settings = sorted(item for item in os.environ.items() if item[0].startswith(_CLIENT_SETTINGS))
         self._client_id = repr((type(self), self._options, settings))
+
+    def _split(self, names: list[str]) -> tuple[str, list[str]]:
+        """The bucket, and the folders in it."""
+        return names[0], names[1:]
 
     @abstractmethod
     def _connect(self) -> Any:
@@ -83,6 +93,10 @@ class ObjectStorage(RemoteStorage):
 
     @abstractmethod
     async def _delete(self, key: str) -> None: ...
+
+    @abstractmethod
+    async def _delete_batch(self, keys: list[str]) -> Collection[str]:
+        """Return the keys that the server says are gone."""
 
     @abstractmethod
     async def _begin_upload(self, key: str) -> str: ...
@@ -107,6 +121,16 @@ class ObjectStorage(RemoteStorage):
         if (client := clients.get(self._client_id)) is None:
             client = clients[self._client_id] = self._connect()
         return client
+
+    async def _with_login(self, request: Callable[[], Awaitable[T]]) -> T:
+        """A client holds on to the credentials that it first found, so one that is refused is dropped."""
+        client, clients = self._client(), eventloop.this_loop().clients
+        try:
+            return await request()
+        except Exception as error:
+            if clients.get(self._client_id) is client and self._judge(error).kind is Kind.LOGIN:
+                del clients[self._client_id]
+            raise
 
     def _failure(self, verb: str, url: str, error: Exception) -> Exception:
         if verb == "reach":  # the user may now log in, and must not be given the same client again
@@ -160,10 +184,12 @@ class ObjectStorage(RemoteStorage):
 
     def listing(self, path: str = "") -> Listing:
         found, skip = Listing([], []), len(self._prefix(path))
-        for page in self._pages(path, deep=False):
-            found.directories.extend(name for prefix in page.prefixes if (name := prefix[skip:-1]))
-            found.files.extend(key[skip:] for key in page.objects if not key.endswith("/"))
-        return found
+        for page in self._pages(path, deep=self._lists_ghosts):
+            for key in (*page.prefixes, *page.objects):
+                name, slash, _ = key[skip:].partition("/")
+                if name:
+                    (found.directories if slash else found.files).append(name)
+        return Listing(list(dict.fromkeys(found.directories)), found.files)
 
     def walk(self, path: str) -> dict[str, FileInfo]:
         skip = len(self._prefix(path))
@@ -178,10 +204,10 @@ class ObjectStorage(RemoteStorage):
         self.on_progress()
 
     def publish(self, path: str, content: Content, size: int | None = None) -> None:
-        key = self._key(path)
+        key, length = self._key(path), size
 
         def attempt() -> None:
-            parts = _parts(self._buffers(content, size), size)
+            parts = _parts(self._buffers(content, size), length)
             waiting = [next(parts)]
             if waiting[0].last:
                 self._progress()
@@ -189,7 +215,10 @@ class ObjectStorage(RemoteStorage):
                 return
 
             def requests(upload: str) -> Iterator[tuple[Callable[[], Awaitable[Any]], int]]:
+                nonlocal length
                 while part := waiting.pop() if waiting else next(parts, None):
+                    if part.last:  # a retry can then use equal parts, which R2 insists on
+                        length = part.offset + len(part.data)
                     yield partial(self._put_part, key, upload, part), len(part.data)
 
             self._upload(path, requests)
@@ -211,7 +240,7 @@ class ObjectStorage(RemoteStorage):
             self._ask("write", path, self._complete_upload, key, upload, receipts)
         except BaseException as error:
             with suppress(Exception):  # if this fails too, `remove_directory` or the server's expiry will do
-                eventloop.submit(partial(self._abort_upload, key, upload)).result(timeout=10)
+                eventloop.wait(eventloop.submit(partial(self._abort_upload, key, upload)), 10)
             if isinstance(error, UploadLostError):
                 raise FaultError(Kind.PASSING, "the server lost the upload") from None
             raise
@@ -238,17 +267,52 @@ class ObjectStorage(RemoteStorage):
         return closing(RangeReader(self, path, spans, fetch, self._budget))
 
     def remove(self, paths: Sequence[str]) -> None:
-        with closing(Window[None](self._budget)) as window:
-            starts = (partial(Request, self, "remove", path, self._delete, self._key(path)) for path in paths)
-            window.run(((start, 0) for start in starts), self.on_progress)
+        left = {self._key(path): path for path in paths}
+        if len(keys := list(left)) > 1:
+            batches = [
+                keys[at : at + self.keys_per_delete] for at in range(0, len(keys), self.keys_per_delete)
+            ]
+            for gone in self._remove_each(self._try_batch, [(left[batch[0]], batch) for batch in batches]):
+                for key in gone:
+                    left.pop(key, None)
+        self._remove_each(self._delete, [(path, key) for key, path in left.items()])
+
+    def _remove_each(self, request: Callable[[Any], Awaitable[T]], targets: list[tuple[str, Any]]) -> list[T]:
+        with closing(Window[T](self._budget)) as window:
+            starts = (partial(Request, self, "remove", path, request, target) for path, target in targets)
+            return window.run(((start, 0) for start in starts), self.on_progress)
+
+    async def _try_batch(self, keys: list[str]) -> Collection[str]:
+        """Not every server takes batches. What is left goes key by key, which also gives each its error."""
+        try:
+            return await self._delete_batch(keys)
+        except Exception as error:
+            if self._judge(error).pause is not None:  # more requests would only make that worse
+                raise
+            return ()
 
     def remove_directory(self, path: str) -> None:
         # Consoles and FUSE mounts leave "name/" placeholders, and some servers keep real directories.
+        prefix = self._prefix(path)
+        if not self._is_listed(path):
+            return
         for name in self.listing(path).directories:
             if name not in (".", ".."):
                 ObjectStorage.remove_directory(self, f"{path}/{name}".lstrip("/"))
-        if self._prefix(path) and not any(self.listing(path)):
-            self._ask("remove", path, self._delete, self._prefix(path))
+        if prefix and not any(self.listing(path)):
+            self._ask("remove", path, self._delete, prefix)
+            # Otherwise each save would find, and sweep again, every checkpoint that was ever pruned.
+            self._lists_ghosts = self._lists_ghosts or (bool(path) and self._is_listed(path))
+
+    def _is_listed(self, path: str) -> bool:
+        """Whether a directory may show in its parent's listing."""
+        if not path:
+            return True
+        page = self._ask("list", path, self._list, self._key(path), self._lists_ghosts, PAGE_KEYS, None)
+        self.on_progress()
+        return bool(page.next) or any(
+            key.startswith(self._prefix(path)) for key in (*page.prefixes, *page.objects)
+        )
 
     def unlink_if_link(self, path: str) -> bool:
         checked(path)
@@ -262,7 +326,8 @@ class Request(Generic[T]):
         self, storage: ObjectStorage, verb: str, path: str, request: Callable[..., Awaitable[T]], *args: Any
     ) -> None:
         self._retry = partial(storage._retry, verb, path)
-        self._request = partial(request, *args)
+        self._request = partial(storage._with_login, partial(request, *args))
+        self._deadline = math.inf if storage.timeout is None else storage._patience()
         self._future: Future[T] | None = eventloop.submit(self._request)
 
     def result(self) -> T:
@@ -272,7 +337,7 @@ class Request(Generic[T]):
     def _attempt(self) -> T:
         self._future = self._future or eventloop.submit(self._request)
         try:
-            return self._future.result()
+            return eventloop.wait(self._future, self._deadline)
         finally:
             self.cancel()
 

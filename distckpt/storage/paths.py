@@ -3,11 +3,12 @@
 import inspect
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from distckpt.errors import CheckpointPathError, Code, Failure
+from distckpt.errors import CheckpointError, CheckpointPathError, Code, Failure
 from distckpt.storage import drive
 from distckpt.storage.base import Storage
 from distckpt.storage.credentials import without_credentials
@@ -21,7 +22,7 @@ _MANGLED = re.compile(
     r"(?:.*/)?(s3a?|gs|gcs|abfss?|adl|az|(?:web)?hdfs|hf|oci|oss|smb|ssh|s?ftp|https?|memory|file):/(.*)",
     re.IGNORECASE | re.DOTALL,
 )
-_ALIASES = {"s3a": "s3", "gcs": "gs"}
+_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 _NOT_TEXT = re.compile(r"[\ud800-\udfff]")
 _WEIGHTS = re.compile(
     r"(.+?)\.(pt|pth|bin|ckpt|safetensors|pkl|pickle|npz|npy|h5|onnx|gguf|msgpack|(?:pth|pt)\.tar)",
@@ -80,11 +81,15 @@ def require_directory(storage: Storage, *, for_writing: bool) -> None:
 
 
 def open_file(
-    location: PathLike, options: Mapping[str, Any] | None = None, *, for_writing: bool
+    location: PathLike,
+    options: Mapping[str, Any] | None = None,
+    *,
+    for_writing: bool,
+    timeout: float | None = None,
 ) -> tuple[Storage, str]:
     """The storage of a file's directory, and the file's name. Creates nothing."""
     protocol, path = _parse(location)
-    itself = _open(protocol, path, options)
+    itself = _open(protocol, path, options).within(timeout)
     url = itself.url()
     parent, _, name = path.rpartition("/")
     typed_as_directory = os.fspath(location).rpartition("/")[2] in ("", ".", "..")
@@ -104,11 +109,13 @@ def open_file(
         )
     if not protocol and os.path.exists(path) and not os.path.isfile(path):
         raise CheckpointPathError(f"{url} is a device, pipe or socket. Use a regular file such as model.pt.")
-    return _open(protocol, parent or "/", options), name
+    return _open(protocol, parent or "/", options).within(timeout), name
 
 
 def _parse(location: PathLike) -> tuple[str, str]:
     """Split into a protocol, empty for local files, and a path with no trailing slash."""
+    if sys.platform == "win32" or not hasattr(os, "O_DIRECTORY"):
+        raise CheckpointError("distckpt runs on Linux and macOS, not on Windows. Run it under WSL 2.")
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(text, str):
         raise TypeError(f"a path must be a str or a pathlib.Path, not {type(text).__name__}.")
@@ -152,10 +159,11 @@ def _open(protocol: str, path: str, options: Mapping[str, Any] | None) -> Storag
 
 
 def _require_drive_mounted(storage: Storage) -> None:
-    if storage.syncs_late and not drive.is_mounted():
+    # MyDrive's presence proves nothing: any earlier makedirs creates it on the VM's own disk.
+    if storage.syncs_late and (point := drive.mount_point(storage.url())) and not os.path.ismount(point):
         raise CheckpointPathError(
             f"{storage.url()} is on Google Drive, which is not mounted, so the files would vanish with "
-            f"this machine. First run: from google.colab import drive; drive.mount({drive.MOUNT_POINT!r})"
+            f"this machine. First run: from google.colab import drive; drive.mount({point!r})"
         )
 
 

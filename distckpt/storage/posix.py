@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import stat
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +21,9 @@ from distckpt.storage.retry import FaultError, Kind
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP}
 
+MOUNT_TABLE = "/proc/self/mounts"
+
+_ACCESS_LIST = "system.posix_acl_access"
 _GATHER_BELOW = 64 << 10
 _GATHER_UP_TO = 512 << 10
 _WRITE_BACK_EVERY = 16 << 20
@@ -82,7 +86,7 @@ def write_file(
                 queued = written
             progress()
         with ignoring(UNSUPPORTED):
-            os.fsync(descriptor)
+            _sync(descriptor)
     except BaseException:
         try:
             # rclone stores an unwritten file only after close has returned, too late for its removal.
@@ -94,6 +98,16 @@ def write_file(
                 os.close(descriptor)
         raise
     os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
+        import fcntl
+
+        with ignoring(UNSUPPORTED | {errno.ENOTTY}):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
 
 
 def _start_write_back(descriptor: int, offset: int, size: int) -> None:
@@ -134,12 +148,36 @@ def replace(source: str, target: str) -> None:
         raise unseen(source, "the temporary file vanished") from None
 
 
+def copy_access(source: str, old: os.stat_result, target: str) -> None:
+    """Give `target` the owner, group, permissions and access list of `source`, as far as we may."""
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(target, owner, group)
+    with suppress(OSError):
+        os.chmod(target, stat.S_IMODE(old.st_mode))
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.setxattr(target, _ACCESS_LIST, os.getxattr(source, _ACCESS_LIST))
+
+
+def mount_of(path: str) -> tuple[str, str]:
+    """The mount point above a path, and its type of file system. Empty where the system does not say."""
+    found, inside = ("", ""), f"{os.path.realpath(path)}/"
+    with suppress(OSError), open(MOUNT_TABLE, "rb") as table:
+        for line in table:
+            _, escaped, kind, *_ = line.split(b" ")
+            point = os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), escaped))
+            if inside.startswith(f"{point.rstrip('/')}/") and len(point) >= len(found[0]):
+                found = point, os.fsdecode(kind)
+    return found
+
+
 def sync_directory(path: str) -> None:
     # Many mounts cannot sync a directory, and a parent may be one that we can enter but not open.
     with ignoring(UNSUPPORTED | {errno.EACCES, errno.EPERM, errno.EBADF, errno.EROFS, errno.ENOENT}):
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)
 

@@ -1,10 +1,14 @@
 """What all storages behind a URL share."""
 
+import ssl
+import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 from distckpt.storage.credentials import redact, without_credentials
-from distckpt.storage.retry import Fault, RetryingStorage, checked, diagnose
+from distckpt.storage.retry import Fault, Kind, RetryingStorage, checked, diagnose
 
 BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 
@@ -29,11 +33,30 @@ class RemoteStorage(RetryingStorage):
         return diagnose(error)
 
     def _diagnose(self, error: BaseException) -> Fault:
-        kind, reason = self._judge(error)
-        return Fault(kind, " ".join(redact(reason, self._location, self._options).split()).rstrip("."))
+        fault = self._judge(error)
+        reason = redact(fault.reason, self._location, self._options)
+        return fault._replace(reason=" ".join(reason.split()).rstrip("."))
 
     def _cause(self, error: Exception) -> None:
         return None
+
+
+def busy(reason: str, status: int, headers: Mapping[str, str] | None) -> Fault:
+    """The fault for a server that cannot serve a request just now."""
+    asked = next((value for name, value in (headers or {}).items() if name.lower() == "retry-after"), "")
+    if asked.strip().isdecimal():
+        return Fault(Kind.PASSING, reason, float(asked))
+    with suppress(ValueError):
+        return Fault(Kind.PASSING, reason, max(0, parsedate_to_datetime(asked).timestamp() - time.time()))
+    return Fault(Kind.PASSING, reason, 0 if status in (429, 503) else None)
+
+
+def broken_connection(error: BaseException) -> Fault:
+    """It passes, unless the server's certificate is at fault."""
+    seen: BaseException | None = error
+    while seen is not None and not isinstance(seen, ssl.SSLCertVerificationError):
+        seen = seen.__cause__ or seen.__context__
+    return Fault(Kind.LASTING if seen else Kind.PASSING, diagnose(error).reason)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

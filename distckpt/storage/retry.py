@@ -2,10 +2,12 @@
 
 import errno
 import logging
+import math
 import os
 import random
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
+from time import monotonic, sleep
 from typing import NamedTuple, TypeVar
 
 import tenacity
@@ -17,9 +19,15 @@ T = TypeVar("T")
 logger = logging.getLogger("distckpt")
 
 FIRST_WAIT = 0.1
-"""Seconds before the second attempt. Each later wait doubles, so all of them take about 20 s."""
-ATTEMPTS = 9
+"""Seconds before the second attempt. Each later wait doubles, up to `LONGEST_WAIT`."""
+LONGEST_WAIT = 10.0
+PATIENCE = 20.0
+"""Seconds for a fault to pass, where the caller has no timeout."""
+PATIENCE_IF_THROTTLED = 120.0
 ATTEMPTS_IF_UNSEEN = 5
+
+_AFTERMATH = 10.0
+"""For this many seconds after giving up, retries are brief: cleaning up must not take a timeout again."""
 
 _PASSING = {
     errno.EAGAIN,
@@ -40,17 +48,26 @@ class Kind(Enum):
     PASSING = auto()
     UNSEEN = auto()
     """Not there, though it should be: another node's work may not be visible here yet."""
+    LAGGING = auto()
+    """Unseen, on a mount that keeps its listings for seconds."""
+    LOGIN = auto()
+    """The credentials were refused, and a new client may find newer ones."""
     MISSING = auto()
     FULL = auto()
     LASTING = auto()
 
 
+_ATTEMPTS = {Kind.PASSING: math.inf, Kind.UNSEEN: ATTEMPTS_IF_UNSEEN, Kind.LAGGING: 9, Kind.LOGIN: 2}
+
+
 class Fault(NamedTuple):
     kind: Kind
     reason: str
+    pause: float | None = None
+    """If the server asks us to slow down: the seconds that it names, or 0."""
 
 
-NO_SAFE_REPLACE = Fault(
+NO_SAFE_REPLACE = (
     Kind.LASTING,
     "it exists, and this file system refuses the rename that would replace it safely; "
     "remove it first or choose another name",
@@ -98,6 +115,9 @@ def checked(path: str) -> str:
 class RetryingStorage(Storage):
     """The handling of faults that all backends share."""
 
+    _progressed = -math.inf
+    _gave_up = -math.inf
+
     def _diagnose(self, error: BaseException) -> Fault:
         return diagnose(error)
 
@@ -109,13 +129,17 @@ class RetryingStorage(Storage):
         """Run `operation` until it succeeds, or raise "could not <verb> <url>: <reason>"."""
         url = self.url(path)
         try:
-            return self._attempts(verb, url)(operation)
+            result = self._attempts(verb, url)(operation)
         except _CallersError as carrier:
             failure = carrier.error
         except CheckpointError:
             raise
         except Exception as error:
             failure = self._failure(verb, url, error)
+        else:
+            if verb == "write":
+                self._gave_up = -math.inf
+            return result
         # Raised out here so that the original, which may quote credentials, is not its context.
         raise failure
 
@@ -125,23 +149,45 @@ class RetryingStorage(Storage):
         self.on_progress()
         return result
 
+    def _patience(self, throttled: bool = False) -> float:
+        """Seconds to go on trying. They end before the timeout, so that the ranks hear the real cause."""
+        if self.timeout is None:
+            return PATIENCE_IF_THROTTLED if throttled else PATIENCE
+        return self.timeout - min(self.timeout / 4, 2 + self.timeout / 50)
+
     def _attempts(self, verb: str, url: str) -> tenacity.Retrying:
+        since, wait, throttled = monotonic(), 0.0, False
+        brief = self.timeout is not None and since - self._gave_up < _AFTERMATH
+
         def worth_another(state: tenacity.RetryCallState) -> bool:
+            nonlocal since, wait, throttled
             error = state.outcome.exception() if state.outcome else None
             if not isinstance(error, Exception) or isinstance(error, CheckpointError):
                 return False
-            kind, reason = self._diagnose(error)
-            allowed = {Kind.PASSING: ATTEMPTS, Kind.UNSEEN: ATTEMPTS_IF_UNSEEN}.get(kind, 1)
-            if state.attempt_number == 1 and kind is Kind.PASSING:
-                logger.warning("could not %s %s: %s; trying again", verb, url, reason)
-            return state.attempt_number < allowed
+            kind, reason, pause = self._diagnose(error)
+            attempt, throttled = state.attempt_number, throttled or pause is not None
+            if attempt == 1:  # what a long write got done before its first fault was no waiting
+                since = max(since, self._progressed)
+            patience = min(1, self._patience() / 10) if brief else self._patience(throttled)
+            left = patience - max(monotonic() - since, state.idle_for)
+            if self.timeout is None and attempt < 3:  # one silent connection outlasts the patience
+                left = max(left, 1)
+            wait = max(min(_back_off(attempt), left), pause or 0)
+            if attempt >= _ATTEMPTS.get(kind, 1) or left <= 0 or wait > left:
+                return False
+            if attempt == 1 and kind is Kind.PASSING:
+                logger.warning("could not %s %s: %s; trying again for up to %.0f s", verb, url, reason, left)
+            return True
 
-        return tenacity.Retrying(retry=worth_another, wait=_back_off)
+        return tenacity.Retrying(retry=worth_another, wait=lambda _: wait, sleep=sleep)
 
     def _failure(self, verb: str, url: str, error: Exception) -> Exception:
-        kind, reason = self._diagnose(error)
+        kind, reason, pause = self._diagnose(error)
         if kind is Kind.PASSING:
-            reason += f" (tried {ATTEMPTS} times)"
+            self._gave_up = monotonic()
+            asked = f"; the server asks for a pause of {pause:.0f} s" if pause else ""
+            tried = "repeatedly" if self.timeout is None else f"as long as timeout={self.timeout:g} allows"
+            reason += f" (tried {tried}{asked})"
         missing = kind in (Kind.MISSING, Kind.UNSEEN) and verb == "read"
         raised = MissingFileError if missing else StorageFullError if kind is Kind.FULL else StorageError
         failure = Failure(raised._code, f"could not {verb} {url}: {reason}", names_action=True).error(raised)
@@ -150,6 +196,7 @@ class RetryingStorage(Storage):
 
     def _progress(self) -> None:
         """Report progress from inside `_retry`."""
+        self._progressed = monotonic()
         try:
             self.on_progress()
         except Exception as error:
@@ -172,6 +219,6 @@ class RetryingStorage(Storage):
             raise _CallersError(error) from None
 
 
-def _back_off(state: tenacity.RetryCallState) -> float:
+def _back_off(attempt: int) -> float:
     # tenacity's own jitter draws from the global generator, which belongs to the training run.
-    return FIRST_WAIT * 2.0 ** (state.attempt_number - 1) * random.SystemRandom().uniform(0.6, 1.0)
+    return min(FIRST_WAIT * 2.0 ** min(attempt - 1, 64), LONGEST_WAIT) * random.SystemRandom().uniform(0.6, 1)

@@ -1,6 +1,7 @@
 """S3 and its look-alikes, through s3fs."""
 
-from collections.abc import Awaitable, Callable, Iterator
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -12,10 +13,11 @@ from botocore.parsers import ResponseParserError
 from fsspec.config import apply_config
 
 from distckpt.errors import StorageError
+from distckpt.storage import eventloop
 from distckpt.storage.base import FileInfo
 from distckpt.storage.buffers import Body, Bytes, collect
-from distckpt.storage.objects import ObjectStorage, Page, Part, UploadLostError
-from distckpt.storage.remote import causes
+from distckpt.storage.objects import EMPTY_ANSWER, ObjectStorage, Page, Part, UploadLostError
+from distckpt.storage.remote import broken_connection, busy, causes
 from distckpt.storage.retry import Fault, FaultError, Kind, diagnose
 
 COPY_PART_BYTES = 512 << 20
@@ -32,6 +34,15 @@ _PASSING_CODES = {
     "ThrottlingException",
     "XAmzContentSHA256Mismatch",
 }
+_LOGIN_CODES = {
+    "ExpiredToken",
+    "ExpiredTokenException",
+    "InvalidAccessKeyId",
+    "InvalidToken",
+    "InvalidTokenId",
+    "SignatureDoesNotMatch",
+    "TokenRefreshRequired",
+}
 _FULL_CODES = {"QuotaExceeded", "XMinioAdminBucketQuotaExceeded", "XMinioStorageFull"}
 _BROKEN_CONNECTION = (
     aiohttp.ClientError,
@@ -41,15 +52,33 @@ _BROKEN_CONNECTION = (
     boto.IncompleteReadError,
     ResponseParserError,
 )
+_ARN = re.compile(r"arn:[^/]*:(?:outpost/[^/]+/)?accesspoint/[^/]+")
+# botocore takes any 200 for a success, though a connection that ends early leaves it empty.
+_PROOF = {
+    "complete_multipart_upload": "ETag",
+    "copy_object": "CopyObjectResult",
+    "create_multipart_upload": "UploadId",
+    "put_object": "ETag",
+    "upload_part": "ETag",
+    "upload_part_copy": "CopyPartResult",
+}
 
 
 class S3Storage(ObjectStorage):
     parallel_parts = 16
 
+    def _split(self, names: list[str]) -> tuple[str, list[str]]:
+        arn = _ARN.match("/".join(names))
+        return (arn[0], names[arn[0].count("/") + 1 :]) if arn else super()._split(names)
+
     def _connect(self) -> Any:
         options = apply_config(s3fs.S3FileSystem, self._options)
         # Retries are ours alone. Those of s3fs and botocore would multiply with them.
-        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, "read_timeout": 30}
+        config = {
+            "retries": {"total_max_attempts": 1},
+            "max_pool_connections": 64,
+            "read_timeout": eventloop.SILENCE,
+        }
         options["config_kwargs"] = config | (options.get("config_kwargs") or {})
         client = s3fs.S3FileSystem(**options | {"asynchronous": True, "skip_instance_cache": True})
         client.retries = 1
@@ -57,27 +86,32 @@ class S3Storage(ObjectStorage):
 
     def _judge(self, error: BaseException) -> Fault:
         if (refusal := _refusal(error)) is None:
-            fault = diagnose(error)
-            return Fault(Kind.PASSING, fault.reason) if isinstance(error, _BROKEN_CONNECTION) else fault
-        code, status = _code(error), refusal.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
+                return Fault(Kind.LOGIN, str(error))
+            return broken_connection(error) if isinstance(error, _BROKEN_CONNECTION) else diagnose(error)
+        metadata = refusal.response.get("ResponseMetadata", {})
+        code, status = _code(error), metadata.get("HTTPStatusCode", 0)
         reason = f"{refusal.response.get('Error', {}).get('Message') or 'refused'} ({code or status})"
         if code == "NoSuchKey":
             return Fault(Kind.MISSING, "no such file")
         if code in _FULL_CODES or status == 507:
             return Fault(Kind.FULL, reason)
         if code in _PASSING_CODES or status in (408, 429) or (status >= 500 and status != 501):
-            return Fault(Kind.PASSING, reason)
-        return Fault(Kind.LASTING, reason)
+            return busy(reason, status, metadata.get("HTTPHeaders"))
+        return Fault(Kind.LOGIN if code in _LOGIN_CODES else Kind.LASTING, reason)
 
     async def _call(self, method: str, **parameters: Any) -> Any:
         client = self._client()
         parameters = {name: value for name, value in parameters.items() if value is not None}
         try:
-            return await client._call_s3(method, client.req_kw, Bucket=self._bucket, **parameters)
+            reply = await client._call_s3(method, client.req_kw, Bucket=self._bucket, **parameters)
         except OSError as error:
-            if _code(error) == "NoSuchUpload":
+            if _code(error) in ("NoSuchUpload", "InvalidPart"):
                 raise UploadLostError from None
             raise
+        if method in _PROOF and not reply.get(_PROOF[method]):
+            raise FaultError(*EMPTY_ANSWER)
+        return reply
 
     async def _send(self, method: str, data: memoryview, **parameters: Any) -> Any:
         with Body(data) as body:
@@ -88,6 +122,8 @@ class S3Storage(ObjectStorage):
         reply = await self._call(
             "list_objects_v2", Prefix=prefix, Delimiter=delimiter, MaxKeys=count, ContinuationToken=page
         )
+        if reply["ResponseMetadata"]["HTTPHeaders"].get("content-length") == "0":
+            raise FaultError(*EMPTY_ANSWER)
         if "IsTruncated" not in reply:  # botocore reads any XML, a proxy's web page too, as an empty listing
             raise FaultError(Kind.LASTING, "the server's answer is not an S3 listing")
         objects = {
@@ -108,6 +144,8 @@ class S3Storage(ObjectStorage):
             raise
         with closing(reply["Body"]) as body:
             data = await collect(body.read, reply.get("ContentLength"))
+        if not data and "ETag" not in reply:
+            raise FaultError(*EMPTY_ANSWER)
         return data if "ContentRange" in reply else data[start:end]
 
     async def _is_unlisted(self, key: str) -> bool:
@@ -126,6 +164,11 @@ class S3Storage(ObjectStorage):
         except OSError as error:
             if _code(error) != "NoSuchKey":
                 raise
+
+    async def _delete_batch(self, keys: list[str]) -> Collection[str]:
+        objects = [{"Key": key} for key in keys if key.isprintable()]  # XML would change the others
+        reply = await self._call("delete_objects", Delete={"Objects": objects})
+        return [entry["Key"] for entry in reply.get("Deleted", [])]
 
     async def _begin_upload(self, key: str) -> str:
         return str((await self._call("create_multipart_upload", Key=key))["UploadId"])
@@ -184,11 +227,14 @@ class S3Storage(ObjectStorage):
                 for upload in reply.get("Uploads", []):
                     if upload["Key"].startswith(self._prefix(path)):
                         self._ask("remove", path, self._abort_upload, upload["Key"], upload["UploadId"])
-                if not reply.get("IsTruncated"):
+                server = reply["ResponseMetadata"]["HTTPHeaders"].get("server", "")
+                if reply.get("IsTruncated"):
+                    after = {"KeyMarker": reply.get("NextKeyMarker")}
+                    page = partial(page, **after, UploadIdMarker=reply.get("NextUploadIdMarker"))
+                elif server.startswith("MinIO") and page.keywords["Prefix"]:
+                    page = partial(page, Prefix=None)  # it takes a prefix for a whole key
+                else:
                     return
-                page = partial(
-                    page, KeyMarker=reply.get("NextKeyMarker"), UploadIdMarker=reply.get("NextUploadIdMarker")
-                )
 
 
 def _refusal(error: BaseException) -> Any:

@@ -10,8 +10,17 @@ from distckpt.errors import CheckpointPathError
 from distckpt.storage.base import Storage
 from distckpt.storage.credentials import without_credentials
 from distckpt.storage.generic import FsspecStorage
+from distckpt.storage.sftp import SFTPStorage
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_EXTRAS = {
+    "s3": "s3",
+    "s3a": "s3",
+    "gs": "gcs",
+    "gcs": "gcs",
+    "az": "azure",
+    "abfs": "azure",
+    "abfss": "azure",
+}
 
 
 def open_url(protocol: str, path: str, options: Mapping[str, Any]) -> Storage:
@@ -31,13 +40,17 @@ def open_url(protocol: str, path: str, options: Mapping[str, Any]) -> Storage:
             from distckpt.storage.gcs import GCSStorage
 
             return GCSStorage(protocol, path, options)
+        if extra == "azure":
+            from distckpt.storage.azure import AzureStorage
+
+            return AzureStorage(protocol, path, options)
         if protocol not in fsspec.registry and protocol not in fsspec.available_protocols():
             raise CheckpointPathError(
                 f"{shown} has the unknown protocol {protocol!r}. "
-                "Use a local path, s3://, gs://, or another of fsspec.available_protocols()."
+                "Use a local path, s3://, gs://, az://, or another of fsspec.available_protocols()."
             )
         with suppress(ValueError):  # not chained: it may quote a password that it took for a port
-            return FsspecStorage(protocol, path, options)
+            return (SFTPStorage if protocol in ("sftp", "ssh") else FsspecStorage)(protocol, path, options)
         raise CheckpointPathError(
             f"{shown} is not a valid URL. If it holds a password, pass that in storage_options."
         )

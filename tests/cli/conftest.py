@@ -7,9 +7,9 @@ import pytest
 
 from distckpt import CheckpointManager
 from distckpt.cli import main, pruning
-from distckpt.storage import retry
 from tests.support.models import build, train, whole
 from tests.support.ranks import run_ranks
+from tests.support.retries import hurry_retries
 from tests.support.servers import s3  # noqa: F401
 from tests.support.stores import drive, memory  # noqa: F401
 
@@ -33,7 +33,7 @@ class Result:
 def cli(capsys, monkeypatch):
     """Runs a command in this process, and requires its exit status."""
     monkeypatch.setattr(pruning, "_SETTLING_SECONDS", 0.01)
-    monkeypatch.setattr(retry, "FIRST_WAIT", 0.001)
+    hurry_retries(monkeypatch)
 
     def run(*arguments, status=0):
         capsys.readouterr()

@@ -2,12 +2,12 @@ import os
 
 import pytest
 
-from distckpt.storage import retry
+from tests.support.retries import hurry_retries
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(retry, "FIRST_WAIT", 1e-5)
+    hurry_retries(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

@@ -4,15 +4,17 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.servers import NEED_MARKER
+
 CHECKOUT = Path(__file__).parents[2]
 MIB = 1 << 20
 EVERYWHERE = ("local", "bare_store", "drive", "memory", "s3", "gcs", "seaweedfs", "rclone_mount")
+EVERYWHERE += ("minio", "versioned_minio", "azurite", "sftp")
 
 
 def on(*names):
     """Run a test with `place` and `storage` on each of the named fixtures."""
-    servers = ("seaweedfs", "rclone_mount", "small_tmpfs")
-    places = [pytest.param(name, marks=[pytest.mark.servers] * (name in servers)) for name in names]
+    places = [pytest.param(name, marks=[pytest.mark.servers] * (name in NEED_MARKER)) for name in names]
     return pytest.mark.parametrize("place", places, indirect=True)
 
 

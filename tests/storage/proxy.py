@@ -5,6 +5,7 @@ import socket
 import ssl
 import struct
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -93,18 +94,69 @@ class Exchange(BaseHTTPRequestHandler):
         pass
 
 
+class Relay:
+    """A TCP relay on loopback before a test's own server, whose connections can be cut or fall silent."""
+
+    def __init__(self, port):
+        self._upstream, self._listener = port, socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.cut_after, self._sockets, self._muted = float("inf"), [], set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        for each in self._sockets:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+    def mute(self):
+        self._muted.update(self._sockets)
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self.cut()
+        for each in (self._listener, *self._sockets):
+            each.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                pair = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._upstream))
+                self._sockets += pair
+                for ends in (pair, pair[::-1]):
+                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+
+    def _carry(self, source, target):
+        with suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(1 << 16):
+                self.cut_after -= len(data)
+                if self.cut_after < 0:
+                    self.cut_after = float("inf")
+                    self.cut()
+                if source not in self._muted:
+                    target.sendall(data)
+
+
 def pass_on(exchange):
     exchange.reply(*exchange.forward())
 
 
-def refuse(status, code="", message="refused by the test"):
+def refuse(status, code="", message="refused by the test", retry_after=None):
     """`message` may quote the request's {headers}, as real servers do."""
 
     def fault(exchange):
         text = escape(message.format(headers=exchange.headers))
-        exchange.reply(status, [], f"<Error><Code>{code}</Code><Message>{text}</Message></Error>".encode())
+        headers = [("Content-Type", "application/xml"), ("x-ms-error-code", code)]
+        headers += [("Retry-After", retry_after)] * bool(retry_after)
+        exchange.reply(
+            status, headers, f"<Error><Code>{code}</Code><Message>{text}</Message></Error>".encode()
+        )
 
     return fault
+
+
+def answer_nothing(exchange):
+    exchange.reply(200, [], b"")
 
 
 def reset(exchange):

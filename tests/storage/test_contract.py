@@ -167,9 +167,7 @@ def test_a_duplicate_outlives_its_source(storage, place):
     storage.make_directory("b")
     assert not storage.duplicate("a/absent", "b/absent")
     made = storage.duplicate("a/file", "b/file")
-    assert made == (
-        "://" in place.url or not any(name in place.url for name in ("/bare/", "/drive/", "-server-"))
-    )
+    assert made == (not any(name in place.url for name in ("/bare/", "/drive/", "-server-", "sftp:")))
     storage.remove(["a/file"])
     assert [get(storage, f"b/{name}") for name in storage.walk("b")] == [b"data"] * made
 

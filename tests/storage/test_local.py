@@ -138,7 +138,7 @@ def test_what_another_node_made_is_awaited(disk, spoil):
 
 @pytest.mark.parametrize("code", [errno.EACCES, errno.ENOTCONN, errno.ESTALE], ids=errno.errorcode.get)
 def test_a_forbidden_or_dead_mount_does_not_look_empty(disk, root, monkeypatch, code):
-    monkeypatch.setattr(retry, "ATTEMPTS", 2)
+    monkeypatch.setattr(retry, "PATIENCE", 0)
     with monkeypatch.context() as broken:
         for name in ("open", "stat", "lstat", "scandir", "unlink", "rmdir"):
             intercept(broken, name, root, refusal(code))

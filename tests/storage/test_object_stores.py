@@ -1,4 +1,4 @@
-"""S3 and GCS over a bad network, behind refusing servers, and after a kill."""
+"""S3, GCS and Azure over a bad network, behind refusing servers, and after a kill."""
 
 import logging
 import os
@@ -52,24 +52,6 @@ PASSING = {
 }
 
 
-@pytest.fixture(scope="module")
-def proxies():
-    started = {}
-    yield started
-    for proxy in started.values():
-        proxy.close()
-
-
-@pytest.fixture
-def proxy(place, proxies):
-    """Also points `place` at itself."""
-    upstream = place.options["endpoint_url"]
-    proxy = proxies[upstream] = proxies.get(upstream) or faults.Proxy(upstream)
-    proxy.rules, proxy.requests = [], []
-    place.options["endpoint_url"] = proxy.endpoint
-    return proxy
-
-
 def assert_all_fail_as_storage_errors(storage, match):
     for operation in operations(storage):
         with pytest.raises(StorageError, match=f"^could not .* {storage.url()}.*{match}") as caught:
@@ -77,7 +59,7 @@ def assert_all_fail_as_storage_errors(storage, match):
         assert not isinstance(caught.value, MissingFileError)
 
 
-@on("s3", "gcs")
+@on("s3", "gcs", "azurite")
 @pytest.mark.parametrize("fault", PASSING.values(), ids=PASSING)
 def test_every_operation_outlasts_a_passing_fault(proxy, storage, fault):
     put(storage, "file")
@@ -125,7 +107,7 @@ def test_an_upload_that_the_server_forgot_starts_again(proxy, storage):
     assert get(storage, "file") == noise(LARGE)
 
 
-@on("s3", "gcs")
+@on("s3", "gcs", "azurite")
 def test_a_silent_server_does_not_hang_a_request(proxy, storage, monkeypatch):
     put(storage, "file")
     monkeypatch.setattr(eventloop, "REQUEST_DEADLINE", 0.5)
@@ -133,12 +115,12 @@ def test_a_silent_server_does_not_hang_a_request(proxy, storage, monkeypatch):
     assert get(storage, "file") == b"data"
 
 
-@on("s3", "gcs")
+@on("s3", "gcs", "azurite")
 def test_a_lasting_outage_is_reported_after_a_bounded_number_of_requests(proxy, storage):
-    proxy.spoil(faults.refuse(503, "SlowDown"))
-    with pytest.raises(StorageError, match=r"could not write .*/file: .*tried 9 times"):
+    proxy.spoil(faults.refuse(500, "InternalError"))
+    with pytest.raises(StorageError, match=r"could not write .*/file: .*tried repeatedly"):
         put(storage, "file")
-    assert len(proxy.requests) == retry.ATTEMPTS
+    assert len(proxy.requests) <= 18
 
 
 @on("s3", "gcs")
@@ -152,15 +134,15 @@ def test_a_forbidden_store_fails_at_once_and_does_not_look_empty(proxy, storage)
 
 @on("s3", "gcs")
 def test_an_unreachable_store_does_not_look_empty(place, monkeypatch):
-    monkeypatch.setattr(retry, "ATTEMPTS", 2)
+    monkeypatch.setattr(retry, "PATIENCE", 0)
     with socket.socket() as reserved:  # bound, so that nothing else is there, but not listening
         reserved.bind(("127.0.0.1", 0))
         endpoint = f"http://127.0.0.1:{reserved.getsockname()[1]}"
         storage = open_directory(place.url, place.options | {"endpoint_url": endpoint})
-        assert_all_fail_as_storage_errors(storage, "tried 2 times")
+        assert_all_fail_as_storage_errors(storage, "tried repeatedly")
 
 
-@on("s3", "gcs", "seaweedfs")
+@on("s3", "gcs", "seaweedfs", "azurite")
 def test_a_missing_bucket_does_not_look_empty(place):
     storage = open_directory(place.url.replace(BUCKET, "no-such-bucket"), place.options)
     for operation in [*operations(storage)[:5], lambda: require_directory(storage, for_writing=True)]:
@@ -169,7 +151,7 @@ def test_a_missing_bucket_does_not_look_empty(place):
         assert not isinstance(caught.value, MissingFileError)
 
 
-@on("s3", "gcs")
+@on("s3", "gcs", "azurite")
 def test_a_web_page_in_place_of_a_listing_does_not_look_empty(proxy, storage):
     proxy.spoil(lambda exchange: exchange.reply(200, [], b"<html><body>Please log in</body></html>"))
     with pytest.raises(StorageError, match="could not list"):
@@ -181,8 +163,9 @@ def test_uploads_work_over_tls_where_botocore_streams_a_trailing_checksum(place,
     certificate = pytest.importorskip("werkzeug.serving").make_ssl_devcert(str(tmp_path / "tls"))
     with closing(faults.Proxy(place.options["endpoint_url"], certificate)) as proxy:
         options = place.options | {"endpoint_url": proxy.endpoint}
-        with pytest.raises(StorageError, match="CERTIFICATE_VERIFY_FAILED"):
+        with pytest.raises(StorageError, match="CERTIFICATE_VERIFY_FAILED") as caught:
             open_directory(place.url, options).listing()
+        assert "tried" not in str(caught.value)
         storage = open_directory(place.url, options | {"client_kwargs": {"verify": False}})
         proxy.spoil(faults.refuse(503, "SlowDown"), "PUT", times=2)
         for size in (0, 10, LARGE):
@@ -238,7 +221,7 @@ def test_many_small_reads_cost_few_requests_and_fetch_only_what_is_near(proxy, s
     assert fetched == ["bytes=0-9989", "bytes=900000-909989"]
 
 
-@on("s3", "seaweedfs")
+@on("s3", "seaweedfs", "minio")
 def test_a_failed_upload_is_aborted_and_the_old_object_stays(proxy, storage, place):
     put(storage, "file")
     proxy.spoil(faults.refuse(403, "AccessDenied"), "partNumber=2")
@@ -247,7 +230,7 @@ def test_a_failed_upload_is_aborted_and_the_old_object_stays(proxy, storage, pla
     assert (get(storage, "file"), unfinished_uploads(place)) == (b"data", [])
 
 
-@on("s3", "seaweedfs")
+@on("s3", "seaweedfs", "minio")
 def test_uploads_orphaned_by_a_kill_go_with_their_directory(storage, place):
     def content():
         yield noise(LARGE)
@@ -260,7 +243,7 @@ def test_uploads_orphaned_by_a_kill_go_with_their_directory(storage, place):
     assert [key.partition("/run/")[2] for key in unfinished_uploads(place)] == paths[1:]
 
 
-@on("s3", "seaweedfs")
+@on("s3", "seaweedfs", "minio")
 def test_a_large_object_is_copied_in_parts_without_passing_through_us(proxy, storage, monkeypatch):
     monkeypatch.setattr("distckpt.storage.s3.COPY_PART_BYTES", 5 * MIB)
     put(storage, "a", noise(LARGE))
@@ -306,7 +289,7 @@ def test_a_bucket_is_a_directory(place):
         open_file(f"s3://{BUCKET}", place.options, for_writing=True)
 
 
-@on("s3", "gcs")
+@on("s3", "gcs", "azurite")
 def test_a_storage_in_use_works_on_both_sides_of_a_fork(storage):
     put(storage, "parent")
     run_ranks(2, lambda rank: put(storage, str(rank), get(storage, "parent")), process_group=False)
@@ -333,7 +316,7 @@ def test_a_wrong_secret_is_named_as_the_cause(place):
         storage.listing()
 
 
-@on("s3", "gcs")
+@on("s3", "gcs", "azurite")
 @pytest.mark.slow
 def test_a_write_finishes_while_the_interpreter_exits(storage, place):
     program = f"""

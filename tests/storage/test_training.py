@@ -69,7 +69,7 @@ def uninterrupted(tmp_path_factory):
     return run_ranks(2, train, place, 5, "full")[0][2]
 
 
-@on("local", "s3", "gcs", "bare_store", "drive", "seaweedfs", "rclone_mount")
+@on("local", "s3", "gcs", "bare_store", "drive", "seaweedfs", "rclone_mount", "minio", "azurite", "sftp")
 @pytest.mark.parametrize("format", ["sharded", "full"])
 def test_a_killed_job_resumes_exactly_and_leaves_no_leftovers(place, storage, format, uninterrupted):
     killed, _ = try_ranks(2, train, place, 5, format, 4, abandon=[1])
@@ -86,7 +86,7 @@ def test_a_killed_job_resumes_exactly_and_leaves_no_leftovers(place, storage, fo
         assert set(place.binned_sizes()) == {0}
 
 
-@on("s3", "seaweedfs")
+@on("s3", "seaweedfs", "minio")
 @pytest.mark.usefixtures("small_parts")
 def test_the_next_save_aborts_the_upload_of_a_killed_one(place):
     def job(killed):

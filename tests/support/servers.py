@@ -1,11 +1,12 @@
 """Real storage on loopback. Import the fixtures that a test module needs, or list this module as a plugin.
 
 Each fixture gives a `Place`: an empty root and the options that reach it. A server starts at its
-first use and serves the rest of the run. Tests that use `seaweedfs`, `rclone_mount` or `small_tmpfs`
+first use and serves the rest of the run. Tests that use one of `NEED_MARKER`
 carry the `servers` marker; launch_scripts/install_servers.sh installs what they need.
 """
 
 import atexit
+import base64
 import functools
 import itertools
 import os
@@ -27,6 +28,9 @@ KEY = "AKIATESTONLYKEYID"
 SECRET = "test-only/secret+that+must+never+be+shown"
 BUCKET = "checkpoints"
 TMPFS_BYTES = 16 << 20
+ACCOUNT = "testaccount"
+ACCOUNT_KEY = base64.b64encode(SECRET.encode()).decode()
+NEED_MARKER = ("seaweedfs", "minio", "versioned_minio", "azurite", "sftp", "rclone_mount", "small_tmpfs")
 
 _PROGRAMS = Path(__file__).parents[2] / ".venv-servers" / "bin"
 _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -63,6 +67,47 @@ def seaweedfs(request):
     _require_marker(request)
     pytest.importorskip("s3fs")
     return _s3_place(seaweedfs_endpoint())
+
+
+@pytest.fixture
+def minio(request):
+    """A root on MinIO."""
+    _require_marker(request)
+    return _s3_place(_minio())
+
+
+@pytest.fixture
+def versioned_minio(request):
+    """A root on MinIO, in a bucket that keeps old versions."""
+    _require_marker(request)
+    return _s3_place(_minio(), f"versioned-{BUCKET}")
+
+
+@pytest.fixture
+def azurite(request):
+    """A root on Azure's own emulator."""
+    _require_marker(request)
+    return Place(f"az://{BUCKET}/{uuid.uuid4().hex}/run", {"connection_string": _azurite()})
+
+
+@pytest.fixture
+def sftp(request):
+    """A root on rclone's SFTP server."""
+    _require_marker(request)
+    options = {
+        "port": _sftp(),
+        "username": KEY,
+        "password": SECRET,
+        "allow_agent": False,
+        "look_for_keys": False,
+    }
+    return Place(f"sftp://127.0.0.1/{uuid.uuid4().hex}/run", options)
+
+
+@pytest.fixture
+def two_mounts(minio):
+    """One root in a bucket, as two nodes' mounts show it. Both claim to have 1 MiB of space."""
+    return [Place(f"{mount}/{minio.url.split('/', 3)[3]}") for mount in _bucket_mounts()]
 
 
 @pytest.fixture
@@ -109,9 +154,9 @@ def s3_client(place):
 
 def unfinished_uploads(place):
     """The keys of the multipart uploads that are open below an S3 place."""
-    prefix = place.url.split("/", 3)[3]
-    reply = s3_client(place).list_multipart_uploads(Bucket=BUCKET, Prefix=prefix)
-    return [upload["Key"] for upload in reply.get("Uploads", [])]
+    bucket, prefix = place.url.split("/", 3)[2:]
+    reply = s3_client(place).list_multipart_uploads(Bucket=bucket)  # MinIO takes a prefix for a whole key
+    return [upload["Key"] for upload in reply.get("Uploads", []) if upload["Key"].startswith(prefix)]
 
 
 def free_ports(count):
@@ -144,6 +189,54 @@ def seaweedfs_endpoint():
 
 
 @functools.cache
+def _minio():
+    program, directory = _program("minio"), _directory()
+    (port,) = free_ports(1)
+    endpoint = f"http://127.0.0.1:{port}"
+    command = [program, "server", directory, f"--address=127.0.0.1:{port}", f"--certs-dir={_directory()}"]
+    settings = {
+        "ROOT_USER": KEY,
+        "ROOT_PASSWORD": SECRET,
+        "UPDATE": "off",
+        "BROWSER": "off",
+        "CALLHOME_ENABLE": "off",
+    }
+    _start(
+        command,
+        lambda: _LOOPBACK.open(f"{endpoint}/minio/health/cluster", timeout=30).status == 200,
+        {f"MINIO_{name}": value for name, value in settings.items()},
+    )
+    client = s3_client(_s3_place(endpoint))
+    for bucket in (BUCKET, f"versioned-{BUCKET}"):
+        client.create_bucket(Bucket=bucket)
+    client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
+    return endpoint
+
+
+@functools.cache
+def _azurite():
+    from azure.storage.blob import ContainerClient
+
+    (port,) = free_ports(1)
+    login = f"AccountName={ACCOUNT};AccountKey={ACCOUNT_KEY};BlobEndpoint=http://127.0.0.1:{port}/{ACCOUNT}"
+    command = [_program("azurite-blob"), "--blobHost", "127.0.0.1", "--blobPort", str(port), "--silent"]
+    command += ["--disableTelemetry", "--skipApiVersionCheck", "--inMemoryPersistence"]
+    with ContainerClient.from_connection_string(login, BUCKET, retry_total=0) as client:
+        _start(command, client.create_container, {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{ACCOUNT_KEY}"})
+    return login
+
+
+@functools.cache
+def _sftp():
+    (port,) = free_ports(1)
+    command = [_program("rclone"), "serve", "sftp", _directory(), f"--addr=127.0.0.1:{port}"]
+    command += [f"--config={os.devnull}", f"--cache-dir={_directory()}", "--authorized-keys="]
+    command += [f"--user={KEY}", f"--pass={SECRET}"]
+    _start(command, lambda: socket.create_connection(("127.0.0.1", port)).close() is None)
+    return port
+
+
+@functools.cache
 def _moto():
     (port,) = free_ports(1)
     endpoint = f"http://127.0.0.1:{port}"
@@ -164,18 +257,39 @@ def _gcs_emulator():
 
 @functools.cache
 def _rclone():
+    return _mount(_directory())
+
+
+@functools.cache
+def _bucket_mounts():
+    flags = [
+        "--s3-provider=Minio",
+        f"--s3-endpoint={_minio()}",
+        "--s3-env-auth=false",
+        "--dir-cache-time=200ms",
+    ]
+    flags += [
+        f"--s3-access-key-id={KEY}",
+        f"--s3-secret-access-key={SECRET}",
+        "--vfs-disk-space-total-size=1M",
+    ]
+    return [_mount(f":s3:{BUCKET}", *flags) for _ in range(2)]
+
+
+def _mount(source, *flags):
     program, unmount = _program("rclone"), _program("fusermount3")
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         pytest.skip("no access to /dev/fuse")
-    backing, mount = _directory(), _directory()
-    _start([program, "mount", backing, mount, "--config", os.devnull], lambda: os.path.ismount(mount))
+    mount = _directory()
+    command = [program, "mount", source, mount, "--config", os.devnull, *flags]
+    _start(command, lambda: os.path.ismount(mount))
     atexit.register(subprocess.run, [unmount, "-uz", mount], capture_output=True)
     return mount
 
 
-def _s3_place(endpoint):
+def _s3_place(endpoint, bucket=BUCKET):
     options = {"endpoint_url": endpoint, "key": KEY, "secret": SECRET}
-    return Place(f"s3://{BUCKET}/{uuid.uuid4().hex}/run", options)
+    return Place(f"s3://{bucket}/{uuid.uuid4().hex}/run", options)
 
 
 def _require_marker(request):

@@ -1,0 +1,62 @@
+"""A real SFTP server, over a connection that breaks."""
+
+from contextlib import closing
+
+import pytest
+import torch
+
+from distckpt import CheckpointManager, StorageError
+from distckpt.storage import eventloop, open_directory
+from tests.storage.helpers import MIB, get, noise, on, operations, put, read_range
+from tests.storage.proxy import Relay
+
+pytestmark = on("sftp")
+
+
+@pytest.fixture
+def relay(place):
+    with closing(Relay(place.options["port"])) as started:
+        place.options["port"] = started.port
+        yield started
+
+
+def test_saves_go_on_after_the_connection_is_dropped(relay, place):
+    state = {"weights": torch.zeros(3)}
+    with CheckpointManager(place.url, state, keep_last=1, storage_options=place.options) as manager:
+        for step in (1, 2):
+            state["weights"] += 1
+            manager.save(step)
+            relay.cut()
+        state["weights"].zero_()
+        assert (manager.resume(), state["weights"].tolist()) == (2, [2.0] * 3)
+
+
+def test_every_operation_reconnects(relay, storage):
+    put(storage, "file")
+    for operation in operations(storage):
+        relay.cut_after = 0
+        operation()
+        assert relay.cut_after > 0
+    assert storage.listing() == ([], [])
+
+
+def test_a_transfer_that_is_cut_off_starts_again(relay, storage):
+    relay.cut_after = MIB // 2
+    put(storage, "file", noise(MIB))
+    relay.cut_after = MIB // 2
+    assert read_range(storage, "file", 0, MIB) == noise(MIB)
+    assert relay.cut_after > MIB
+
+
+def test_a_connection_that_falls_silent_is_replaced(relay, place, monkeypatch):
+    monkeypatch.setattr(eventloop, "SILENCE", 1)
+    storage = open_directory(place.url, place.options).within(60)
+    put(storage, "file")
+    relay.mute()
+    assert get(storage, "file") == b"data"
+
+
+def test_a_wrong_password_fails_at_once(place):
+    with pytest.raises(StorageError, match="Authentication failed") as caught:
+        open_directory(place.url, place.options | {"password": "not-the-password"}).listing()
+    assert "tried" not in str(caught.value)
