@@ -90,7 +90,8 @@ class CheckpointManager:
                     storage_options=options.storage_options(storage_options),
                     allow_pickle=options.flag("allow_pickle", allow_pickle),
                 )
-                self._adapters()
+                for adapter in self._adapters().values():
+                    adapter.check()
                 self._pacer = Pacer(ranks, chosen.save_every, chosen.save_on_signals)
                 on_failure.callback(self._pacer.close, quietly=True)
                 ranks.decide(chosen.as_text(), dict[str, str], options.require_same)

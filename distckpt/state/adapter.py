@@ -82,6 +82,9 @@ class Adapter(ABC):
     def prepare(self, saved: SavedItem) -> Restore:
         """Match `saved` against the object without changing it. What does not fit is left out and listed."""
 
+    def check(self) -> None:  # noqa: B027
+        """Refuse now what no save could take. It runs no collective, and none of the object's code."""
+
     def busy(self) -> str | None:
         """Why a save at this moment could not be resumed exactly, if so. The same on all ranks."""
         return None
@@ -98,6 +101,9 @@ class Wrapping(Adapter):
 
     def prepare(self, saved: SavedItem) -> Restore:
         return self.inner.prepare(saved)
+
+    def check(self) -> None:
+        self.inner.check()
 
     def busy(self) -> str | None:
         return self.inner.busy()

@@ -18,10 +18,7 @@ from distckpt.state.torch_private import FlatMember
 
 def member_shards(member: FlatMember, elements: torch.Tensor, group: int) -> Shards:
     """`elements` is this rank's run of the member, or of optimizer state that mirrors it."""
-    if member.tensor_parallel:
-        raise unusable(
-            "is under both FSDP1 and tensor parallelism.", "Use fully_shard with tensor parallelism."
-        )
+    require_plain_member(member)
     elements, shape = dense(elements), tuple(member.shape)
     axes = list(range(len(shape)))
     if (strides := member.strides) is not None:
@@ -37,6 +34,13 @@ def member_shards(member: FlatMember, elements: torch.Tensor, group: int) -> Sha
     if 0 in shape:
         pieces = [Piece((0,) * len(shape), elements.new_empty(shape))]
     return Shards(elements.dtype, shape, pieces, Sharing.WRAPPED, group, spread=True)
+
+
+def require_plain_member(member: FlatMember) -> None:
+    if member.tensor_parallel:
+        raise unusable(
+            "is under both FSDP1 and tensor parallelism.", "Use fully_shard with tensor parallelism."
+        )
 
 
 def run_of(member: FlatMember, shard: torch.Tensor) -> torch.Tensor:

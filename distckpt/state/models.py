@@ -12,12 +12,23 @@ from torch.distributed import get_process_group_ranks
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
+from distckpt.errors import UnsupportedValueError
 from distckpt.format.index import Dims, Sharing
+from distckpt.format.memory import unusable
 from distckpt.format.snapshot import Shards
 from distckpt.state import torch_private
 from distckpt.state.fsdp1 import member_shards, run_of
+from distckpt.state.owners import fsdp1_owners, fsdp2_owners
 from distckpt.state.shards import Locator
 from distckpt.state.torch_private import FlatMember, FlatUnit, imported
+
+_LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+"""Their weights have two dimensions or more."""
+
+_NO_WHOLE_PARAMETERS = (
+    "Under FSDP1 no rank has a whole parameter to give it. Have the state dict hold the parameters as they "
+    "are, or use fully_shard."
+)
 
 
 class Flattened(NamedTuple):
@@ -38,13 +49,17 @@ class ModuleTree:
         self.replicated: dict[int, int] = {}
         """The parameters that DDP keeps equal, each with the lowest rank of its group."""
         self.buffers: dict[int, nn.Module] = {}
+        self.hollow: dict[str, nn.Module] = {}
+        """The layers whose weight has been emptied or flattened, by its key."""
         self.ddp: list[DistributedDataParallel] = []
         self.fsdp1: list[nn.Module] = []
         self._seen: set[int] = set()
         self._stand_ins: dict[nn.Module, dict[str, torch.Tensor]] = {}
+        self._by_identity: dict[Hashable, torch.Tensor] = {}
         self._changes: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = []
         self._wrapped_child: dict[type, str | None] = {}
         self._fsdp2 = imported("torch.distributed.fsdp", "FSDPModule")
+        self._under_fsdp = False
         self.root = self._visit(module, "")
 
     def unwrapped(self) -> AbstractContextManager[None]:
@@ -53,11 +68,25 @@ class ModuleTree:
 
     def state_dict(self) -> dict[str, Any]:
         method = self.root.state_dict
-        with self.unwrapped():
-            return method(keep_vars=True) if accepts(method, "keep_vars") else method()
+        try:
+            with self.unwrapped():
+                return method(keep_vars=True) if accepts(method, "keep_vars") else method()
+        except RuntimeError as error:
+            if not self.flattened:
+                raise
+            raise UnsupportedValueError(
+                f"the state_dict() of a {type(self.root).__name__}, or a hook of it, failed with {error!r}. "
+                f"It may need the parameters' values. {_NO_WHOLE_PARAMETERS}"
+            ) from error
+
+    def is_all_in(self, state: Mapping[str, Any]) -> bool:
+        """Whether a state dict plainly has every parameter, at its full size."""
+        return not self.hollow and self._seen <= set(map(id, state.values()))
 
     def locate(self, tensor: torch.Tensor, locator: Locator) -> Shards:
         """The shards of a tensor in the state dict."""
+        if self.flattened and tensor.is_meta and id(tensor) not in self._seen:
+            tensor = self._stand_in_behind(tensor, locator)
         if flattened := self.flattened.get(id(tensor)):
             unit, member = flattened
             return member_shards(member, run_of(member, unit.shard), unit.lowest_rank)
@@ -65,7 +94,31 @@ class ModuleTree:
             return locator.locate(tensor, Sharing.WRAPPED, group)
         return locator.locate(tensor, Sharing.BUFFER if id(tensor) in self.buffers else Sharing.COMPARED)
 
+    def _stand_in_behind(self, tensor: torch.Tensor, locator: Locator) -> torch.Tensor:
+        """A `detach()` of a stand-in is as good as it. Anything else made of one has no values."""
+        if not self._by_identity:
+            self._by_identity = {locator.identity(each): each for each in self.parameters.values()}
+        if (found := self._by_identity.get(locator.identity(tensor))) is None and id(
+            tensor
+        ) not in self.buffers:
+            raise unusable("is computed from a parameter, by state_dict() or a hook.", _NO_WHOLE_PARAMETERS)
+        return tensor if found is None else found
+
+    def _enter_fsdp(self, module: nn.Module, prefix: str) -> nn.Module:
+        """The walk may begin below the wrappers that hold the module's parameters."""
+        if not isinstance(module, (self._fsdp2, imported(*torch_private.FSDP1))):
+            for owner in fsdp2_owners(module):
+                owner.reshard()
+            for owner in fsdp1_owners(module):
+                self._note_wrapper(owner)
+        self._under_fsdp = True
+        plain = self._visit(module, prefix)
+        self._under_fsdp = False
+        return plain
+
     def _visit(self, module: nn.Module, prefix: str) -> nn.Module:
+        if not self._under_fsdp and torch_private.is_under_fsdp(module):
+            return self._enter_fsdp(module, prefix)
         if isinstance(module, self._fsdp2):
             module.reshard()  # a forward with no backward leaves gathered copies in the shards' places
         kind = type(module)
@@ -85,6 +138,8 @@ class ModuleTree:
             if parameter is not None and id(parameter) not in self._seen:
                 self._seen.add(id(parameter))
                 self.parameters[prefix + name] = parameter
+        if isinstance(module, _LAYERS) and _is_hollow(module, parameters.get("weight")):
+            self.hollow[prefix + "weight"] = module
         for buffer in torch_private.own_buffers(module).values():
             if buffer is not None:
                 self.buffers[id(buffer)] = module
@@ -115,6 +170,13 @@ class ModuleTree:
             self.flattened[id(stand_in)] = Flattened(unit, member)
             for home, name in member.homes:
                 self._stand_ins.setdefault(home, {})[name] = stand_in
+
+
+def _is_hollow(layer: nn.Module, weight: torch.Tensor | None) -> bool:
+    """A subclass may pack its weight into one dimension, but not into nothing."""
+    if weight is None or is_lazy(weight) or weight.ndim > 1:
+        return False
+    return type(layer) in _LAYERS or not weight.numel()
 
 
 def accepts(method: Callable[..., Any], keyword: str) -> bool:
@@ -156,6 +218,11 @@ class Models:
         if id(module) not in self._trees:
             self._trees[id(module)] = self._walk(module)
         return self._trees[id(module)]
+
+    def settle(self) -> None:
+        """Walk every module now. That frees FSDP2's gathered parameters, of which an item may hold views."""
+        for module in self.modules.values():
+            self.tree(module)
 
     def hold(self, identity: Hashable) -> bool:
         """Whether a tensor, given by its `Locator.identity`, is a parameter or buffer of any module."""
@@ -218,6 +285,7 @@ class Models:
 
 def _parts(tree: ModuleTree) -> dict[int, list[Part]]:
     parts: dict[int, list[Part]] = {}
+    members: dict[int, int] = {}
     for name, parameter in tree.parameters.items():
         if (flattened := tree.flattened.get(id(parameter))) is None:
             parts[id(parameter)] = [Part(name, None, tree.replicated.get(id(parameter)))]
@@ -226,7 +294,9 @@ def _parts(tree: ModuleTree) -> dict[int, list[Part]]:
         if member.original is None:
             part = Part(name, member, unit.lowest_rank, len(unit.shard))
             parts.setdefault(id(unit.parameter), []).append(part)
+            members[id(unit.parameter)] = len(unit.members)
         else:
             part = Part(name, member._replace(position=0), unit.lowest_rank, member.length)
             parts[id(member.original)] = [part]
-    return parts
+    # A flat parameter that reaches beyond the module is not the module's: its state would be saved in part.
+    return {key: own for key, own in parts.items() if len(own) >= members.get(key, 0)}

@@ -33,7 +33,11 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com[1-9]|lpt[1-9])(\..*)?")
 Claim = Callable[[str, Any, Context, Models], Adapter | None]
 """From an item's name and object to its adapter, or to None if the object is of another kind."""
 
-_LIBRARIES = {"accelerate": "distckpt.state.accelerate.adapter", "torch_xla": "distckpt.state.xla.adapter"}
+_LIBRARIES = {
+    "deepspeed": "distckpt.state.deepspeed",
+    "accelerate": "distckpt.state.accelerate.adapter",
+    "torch_xla": "distckpt.state.xla.adapter",
+}
 """Our module for each library that wraps objects. It is used only if the user has imported the library.
 
 Its `unwrap` takes the library's wrapper off an object, its `claim` comes ahead of `_KINDS`, and its `wrap`

@@ -12,7 +12,7 @@ from distckpt.errors import concerning
 from distckpt.format.index import Dims, Sharing
 from distckpt.format.memory import Unusable, require_memory, unusable
 from distckpt.format.snapshot import Piece, Shards
-from distckpt.state import torch_private
+from distckpt.state import placements, torch_private
 from distckpt.state.torch_private import imported
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -25,6 +25,8 @@ class _Geometry(NamedTuple):
     sizes: Dims | None
     """None if this rank holds nothing."""
     group: int
+    cut: placements.Cut | None = None
+    """Given if the shard is not one box."""
 
 
 class Locator:
@@ -75,12 +77,12 @@ class Locator:
         layout = torch_private.dtensor_layout(tensor)
         if (known := self._layouts.get(layout)) is None:
             known = self._layouts[layout] = self._geometry(tensor)
-        shape, offsets, sizes, group = known
+        shape, offsets, sizes, group, cut = known
         data = dense(torch_private.local_tensor(tensor))
         if sizes is None:
             pieces = [] if 0 not in shape else [Piece((0,) * len(shape), data.new_empty(shape))]
         elif data.shape == sizes:
-            pieces = [Piece(offsets, data)]
+            pieces = [Piece(offsets, data)] if cut is None else [Piece(at, data[place]) for at, place in cut]
         else:
             raise unusable(
                 f"is a DTensor whose shard has the shape {tuple(data.shape)} where its placements give "
@@ -90,15 +92,18 @@ class Locator:
         return Shards(data.dtype, shape, pieces, Sharing.WRAPPED, group, spread=True)
 
     def _geometry(self, tensor: Any) -> _Geometry:
-        if any(placement.is_partial() for placement in tensor.placements):
-            raise unusable(
-                "is a DTensor with a Partial placement, whose value no rank holds.",
-                "Redistribute it to Replicate or Shard, or put its to_local() in the state.",
-            )
+        strided = None
+        if not torch_private.is_plainly_placed(tensor):
+            placements.require_known(tensor)
+            strided = placements.interleaved(tensor)
         dense(torch_private.local_tensor(tensor))
-        (chunk,), mesh = tensor.__create_chunk_list__(), tensor.device_mesh
+        mesh = tensor.device_mesh
         if mesh not in self._lowest_ranks:
             self._lowest_ranks[mesh] = min(mesh.mesh.flatten().tolist())
+        if strided is not None:
+            held, cut = strided
+            return _Geometry(tuple(tensor.shape), (), held if cut else None, self._lowest_ranks[mesh], cut)
+        (chunk,) = tensor.__create_chunk_list__()
         sizes = None if mesh.get_coordinate() is None or 0 in chunk.sizes else tuple(chunk.sizes)
         return _Geometry(tuple(tensor.shape), tuple(chunk.offsets), sizes, self._lowest_ranks[mesh])
 

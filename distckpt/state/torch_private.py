@@ -191,6 +191,28 @@ def dtensor_like(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
     return wrapped
 
 
+def known_placements() -> tuple[type, ...]:
+    from torch.distributed.tensor.placement_types import Replicate, Shard, _StridedShard
+
+    return Replicate, Shard, _StridedShard
+
+
+def is_plainly_placed(dtensor: Any) -> bool:
+    plain = known_placements()[:2]
+    return all(type(each) in plain for each in dtensor.placements) and not has_own_shard_order(dtensor)
+
+
+def has_own_shard_order(dtensor: Any) -> bool:
+    orders = getattr(dtensor._spec, "shard_order", None) or ()
+    return any(list(each.mesh_dims) != sorted(each.mesh_dims) for each in orders)
+
+
+def split_indices(placement: Any, indices: torch.Tensor, ranks: int) -> list[torch.Tensor]:
+    """What each rank gets of the numbers along the dimension that a placement shards."""
+    column = indices.view(*[1] * placement.dim, len(indices))
+    return [part.flatten() for part in placement._split_tensor(column, ranks, with_padding=False)[0]]
+
+
 def process_group_of(sharded_tensor: Any) -> Any:
     return sharded_tensor._process_group
 
@@ -211,6 +233,25 @@ def empty_pinned_cache() -> None:
     if empty := getattr(torch.accelerator, "empty_host_cache", getattr(torch._C, "_host_emptyCache", None)):
         with suppress(RuntimeError):  # a backend need not have such a cache
             empty()
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    """FSDP1 and FSDP2 both mark the modules that they manage."""
+    return "_is_fsdp_managed_module" in vars(module) or "_fsdp_wrapped_module" in module._modules
+
+
+def fsdp2_modules() -> list[nn.Module]:
+    """All in this process that `fully_shard` was called on."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    kind = imported("torch.distributed.fsdp", "FSDPModule")
+    return [module for module in list(_module_state_mapping) if isinstance(module, kind)]
+
+
+def has_flattened_parameters(module: nn.Module) -> bool:
+    """Without `use_orig_params`, FSDP1 leaves plain views of its flat parameter in their place."""
+    views = (each._base for each in vars(module).values() if isinstance(each, torch.Tensor))
+    return any(hasattr(each, "_fsdp_flattened") for each in (*module._parameters.values(), *views))
 
 
 class FlatMember(NamedTuple):

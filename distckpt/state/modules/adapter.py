@@ -17,6 +17,7 @@ from distckpt.format.index import Sharing
 from distckpt.format.memory import Unusable
 from distckpt.format.snapshot import Field, ItemSnapshot, SavedItem
 from distckpt.state import torch_private
+from distckpt.state.accounting import check_module, check_state_dict
 from distckpt.state.adapter import MODULE, VALUE, Adapter, Capture, Context, Restore, home_notes
 from distckpt.state.models import Models, ModuleTree
 from distckpt.state.modules import ddp
@@ -40,12 +41,17 @@ class ModuleAdapter(Adapter):
     def tree(self) -> ModuleTree:
         return self.models.tree(self.module)
 
+    def check(self) -> None:
+        check_module(self.name, self.tree, self.models)
+
     def capture(self) -> ItemSnapshot:
         tree = self.tree
         capture = Capture(self.name, MODULE, self.context.allow_pickle, self.models.locator)
         snapshot = capture.snapshot
         locate = partial(tree.locate, locator=capture.locator)
-        for key, value in tree.state_dict().items():
+        if not tree.is_all_in(state := tree.state_dict()):
+            check_state_dict(self.name, tree, self.models, state)
+        for key, value in state.items():
             count = len(snapshot.tensors)
             sharing = Sharing.BUFFER if id(value) in tree.buffers else Sharing.COMPARED
             snapshot.fields[key] = Field(capture.encode(value, key, locate), sharing)

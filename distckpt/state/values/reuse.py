@@ -31,6 +31,7 @@ class TensorReuse:
         must_stay: Callable[[torch.Tensor], bool] = is_trained,
     ) -> None:
         """`must_stay` tells the tensors that others hold, so that new ones could not take their places."""
+        models.settle()
         self._intake = load
         self._models = models
         self._live = _tensors_in(live, path)

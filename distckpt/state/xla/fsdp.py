@@ -67,6 +67,9 @@ class _ShardedModule(ModuleAdapter):
     def tree(self) -> ModuleTree:
         return _ShardedTree(self.module, self.on_host)
 
+    def check(self) -> None:
+        """Its tree would fetch the shards."""
+
     def prepare(self, saved: SavedItem) -> Restore:
         restore = super().prepare(saved)
 
