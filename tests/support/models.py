@@ -62,16 +62,19 @@ def wrap(model, strategy, units=(Block,), **options):
         return model
     if strategy == "ddp":
         return DistributedDataParallel(model, **options)
+    device = torch.get_default_device()
     if strategy in ("fsdp1-hybrid", "hsdp", "fsdp2-tp"):
-        mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("outer", "inner"))
+        mesh = init_device_mesh(
+            device.type, (2, dist.get_world_size() // 2), mesh_dim_names=("outer", "inner")
+        )
     else:
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=("inner",))
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("inner",))
     if strategy.startswith("fsdp1"):
         if strategy == "fsdp1-hybrid":
             options |= {"device_mesh": mesh, "sharding_strategy": ShardingStrategy.HYBRID_SHARD}
         return FullyShardedDataParallel(
             model,
-            device_id=torch.device("cpu"),
+            device_id=device,
             auto_wrap_policy=ModuleWrapPolicy(units),
             use_orig_params=strategy == "fsdp1-orig",
             **options,
@@ -167,7 +170,7 @@ def assert_same(actual, expected, path="state"):
 
 def _bits(tensor):
     flat = tensor.detach().resolve_conj().resolve_neg().flatten()
-    return torch.empty(flat.shape, dtype=flat.dtype).copy_(flat).view(torch.uint8)
+    return torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat).view(torch.uint8)
 
 
 def _copy(value):
