@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from distckpt.format.manifest import Count, Version
 
+MOST_DIMENSIONS = 64
 MOST_CUT_DIMENSIONS = 6
 
 NEEDS_VERSION_2 = {"needs": "2"}
@@ -47,7 +48,7 @@ class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
 class Layout(msgspec.Struct, frozen=True):
     """How a tensor is cut up. Most tensors of a model share a few layouts, so they are listed once."""
 
-    shape: Annotated[Dims, Meta(max_length=64)]
+    shape: Annotated[Dims, Meta(max_length=MOST_DIMENSIONS)]
     boxes: tuple[Box, ...]
 
 

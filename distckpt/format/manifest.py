@@ -72,6 +72,34 @@ class Rules:
             raise ValueError("keep_best needs to know what best means: pass metric='val_loss' or the like.")
 
 
+class Health(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Whether the run had diverged. It is carried from save to save, as the earlier ones are pruned."""
+
+    nan_in: list[str] = []
+    """The first few parameters or tensors of an optimizer that hold a NaN."""
+    finite: list[str] = []
+    """The metrics whose last value was finite."""
+    diverged: list[str] = []
+    """The metrics that were finite once, and whose last value was not."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why it is not healthy, to follow "step 5"."""
+        if self.nan_in:
+            return f"has NaN in {printable(self.nan_in[0][:200])}"
+        return f"has no finite value of {self.diverged[0][:200]!r}" if self.diverged else None
+
+    def followed_by(self, metrics: Mapping[str, float], nan_in: Sequence[str] = ()) -> "Health":
+        """That of the next save."""
+        is_finite = dict.fromkeys(self.finite, True) | dict.fromkeys(self.diverged, False)
+        for name, value in metrics.items():
+            if is_finite.pop(name, None) is not None or math.isfinite(value):
+                is_finite[name] = math.isfinite(value)
+        finite = [name for name in is_finite if is_finite[name]]
+        diverged = [name for name in is_finite if not is_finite[name]]
+        return Health(list(nan_in[:3]), finite[-MOST_METRICS:], diverged[-MOST_METRICS:])
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format_version: Version = 1
     save_id: Token
@@ -82,10 +110,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The sequence numbers, first to last, that rollbacks have left behind."""
     passed_over: list[str]
     """Damaged directories of later steps that were there at this commit, and so are older than it."""
+    spared: list[Token] = []
+    """The save ids of checkpoints that stay, because a save below the resumed step would displace them."""
     created: Annotated[datetime, Meta(tz=True)]
     format: Format
     world_size: Annotated[int, Meta(ge=1, le=2**24)]
     metrics: dict[str, float | Literal["nan", "inf", "-inf"]]
+    health: Health | None = None
+    """None from release 0.1.0."""
     retention: Rules
     files: list[FileEntry]
 

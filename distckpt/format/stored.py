@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from distckpt.errors import CorruptCheckpointError
 from distckpt.format.datafile import DTYPES, DataFile, Extent, Part, VerifiedFile
-from distckpt.format.index import Box, Dims, Index, cut_dimensions, tiles
+from distckpt.format.index import MOST_DIMENSIONS, Box, Dims, Index, cut_dimensions, tiles
 from distckpt.format.manifest import (
     LARGEST_DOCUMENT,
     Manifest,
@@ -137,8 +137,8 @@ class StoredCheckpoint:
         return parse(self.document_bytes(path), schema, self.url(path))
 
 
-def _implausible(index: Index, manifest: Manifest) -> str | None:
-    """Why no tensor may be allocated, and no read be planned, on this index's word, if so."""
+def beyond_limits(index: Index) -> str | None:
+    """Why a reader would refuse this index whatever the files hold, if so. The writer asks too."""
     for name in index.items:
         if "/" in name or not stays_inside(name):
             return f"the item name {name[:200]!r} is not that of a folder"
@@ -147,9 +147,30 @@ def _implausible(index: Index, manifest: Manifest) -> str | None:
     )
     if corners > MOST_CORNERS:
         return f"the pieces of its tensors have {corners} corners, and the limit is {MOST_CORNERS}"
-    for layout in index.layouts:
-        if math.prod(size or 1 for size in layout.shape) >= 2**58 or not tiles(layout.shape, layout.boxes):
-            return f"the pieces of a tensor do not add up to its shape {layout.shape}"
+    for number, layout in enumerate(index.layouts):
+        if len(layout.shape) > MOST_DIMENSIONS:
+            return f"{_one_with_layout(index, number)} has more than {MOST_DIMENSIONS} dimensions"
+        if math.prod(size or 1 for size in layout.shape) >= 2**58:
+            return f"{_one_with_layout(index, number)} has the shape {layout.shape}, too large even if empty"
+        if not tiles(layout.shape, layout.boxes):
+            return (
+                f"the pieces of {_one_with_layout(index, number)} do not add up to its shape {layout.shape}"
+            )
+    return None
+
+
+def _one_with_layout(index: Index, number: int) -> str:
+    for name, item in index.items.items():
+        for key, copies in item.tensors.items():
+            if any(copy.layout == number for copy in copies):
+                return repr(f"{name}/{key}"[:200])
+    return "a tensor"
+
+
+def _implausible(index: Index, manifest: Manifest) -> str | None:
+    """Why no tensor may be allocated, and no read be planned, on this index's word, if so."""
+    if problem := beyond_limits(index):
+        return problem
     elements = [math.prod(layout.shape) for layout in index.layouts]
     stored_bytes = sum(file.size for file in manifest.files)
     # Tensors share layouts, so a small index could otherwise ask for any number of reads.

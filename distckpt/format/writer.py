@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from distckpt.errors import CorruptCheckpointError, StorageError, UnsupportedValueError, concerning
 from distckpt.format.datafile import (
@@ -20,10 +21,10 @@ from distckpt.format.datafile import (
     widest_first,
 )
 from distckpt.format.index import Dims, Index
-from distckpt.format.manifest import LARGEST_DOCUMENT, FileEntry, checksum, index_name, join, part_name
+from distckpt.format.manifest import LARGEST_DOCUMENT, FileEntry, checksum, index_name, join, parse, part_name
 from distckpt.format.memory import Unusable, stream
 from distckpt.format.snapshot import Shards
-from distckpt.format.stored import StoredCheckpoint
+from distckpt.format.stored import LARGEST_HEADER, StoredCheckpoint, beyond_limits
 from distckpt.process.threads import in_parallel
 from distckpt.storage import Storage
 
@@ -31,7 +32,21 @@ FILE_BYTES = 256 << 20
 """Files are the unit of retries, of parallel writes and of reuse. A larger tensor gets one to itself."""
 
 FILE_TENSORS = 10_000
-"""Keeps headers far below the 100 MB that safetensors reads."""
+FILE_NAME_CHARACTERS = 4 << 20
+"""These two keep headers below the 100 MB that safetensors reads."""
+
+_SCAN_BYTES = 4 << 20
+"""Small enough to be still in the CPU's cache when it is hashed, so that memory is read only once."""
+
+_NUMPY_FLOATS = {"float32": "f4", "float64": "f8", "complex64": "f4", "complex128": "f8"}
+_LARGEST_BITS = {
+    "float16": (2, 0x7C00),
+    "complex32": (2, 0x7C00),
+    "bfloat16": (2, 0x7F80),
+    "float8_e5m2": (1, 0x7C),
+    "float8_e4m3fn": (1, 0x7E),
+}
+"""For floats that NumPy lacks or is slow at: their bytes, and the magnitude above which all are NaN."""
 
 
 class _Member(NamedTuple):
@@ -41,6 +56,8 @@ class _Member(NamedTuple):
     slot: Slot
     shards: Shards
     number: int
+    with_nan: set[str]
+    """The writer's, which gets this tensor's address if a NaN goes by."""
 
     @property
     def place(self) -> tuple[str, str, Dims]:
@@ -49,7 +66,11 @@ class _Member(NamedTuple):
     def buffers(self) -> Iterator[memoryview]:
         fetch = self.shards.fetch
         try:
-            yield from stream(fetch() if fetch else self.shards.pieces[self.number].data)
+            for buffer in stream(fetch() if fetch else self.shards.pieces[self.number].data):
+                for start in range(0, len(buffer), _SCAN_BYTES):
+                    if _has_nan(cut := buffer[start : start + _SCAN_BYTES], self.slot.dtype):
+                        self.with_nan.add(f"{self.folder}:{self.slot.name}")
+                    yield cut
         except Unusable as problem:
             raise concerning(f"{self.folder}/{self.slot.name}", problem) from None
 
@@ -77,10 +98,14 @@ class CheckpointWriter:
         self._storage, self._directory, self._save_id, self._rank = storage, directory, save_id, rank
         self._progress, self._previous = progress, previous
         self._started: list[str] = []
+        self.with_nan: set[str] = set()
+        """The addresses of the tensors in which `write` has met a NaN."""
 
     def write(self, tensors: Mapping[str, Shards]) -> list[FileEntry]:
         """`tensors` are by `index.address`."""
-        members = [member for where, shards in tensors.items() for member in _members(where, shards)]
+        members = [
+            member for where, shards in tensors.items() for member in _members(where, shards, self.with_nan)
+        ]
         files, still = self._unchanged_files(members)
         reused = {id(member) for file in files for member in file.members}
         files += _pack((member for member in members if id(member) not in reused), still)
@@ -100,6 +125,8 @@ class CheckpointWriter:
         return entries
 
     def write_index(self, index: Index) -> FileEntry:
+        if problem := beyond_limits(index):
+            raise _unloadable(problem, "Reshape that tensor, or leave it out of the state.")
         entry = self._write_document(index_name(self._save_id), index)
         self._storage.sync_directory(self._directory)
         return entry
@@ -115,6 +142,11 @@ class CheckpointWriter:
                 "the state's plain values take more than 1 GiB as JSON. "
                 "Keep bulk data in tensors or NumPy arrays."
             )
+        if isinstance(document, Index):  # the values in it came as JSON that nothing has parsed yet
+            try:
+                parse(data, Index, "its index")
+            except CorruptCheckpointError as error:
+                raise _unloadable(str(error), "Keep that value as a string or a tensor.") from None
         self._storage.write(self._start(path), lambda: [data], len(data))
         return FileEntry(path, len(data), checksum(data))
 
@@ -131,6 +163,9 @@ class CheckpointWriter:
         if file.earlier is not None and self._carry_forward(file.earlier, target, progress):
             return msgspec.structs.replace(file.earlier, path=path)
         head = header((member.slot for member in file.members), sharding=True)
+        if len(head) > LARGEST_HEADER:
+            name = max((member.slot.name for member in file.members), key=len)
+            raise _unloadable(f"the key {name[:80]!r}... has {len(name)} characters", "Use a shorter one.")
         extents: list[Extent] = []
 
         def content() -> Iterator[bytes | memoryview]:
@@ -174,13 +209,36 @@ class CheckpointWriter:
         return self._storage.duplicate(join(self._previous.directory, earlier.path), path)
 
 
-def _members(where: str, shards: Shards) -> list[_Member]:
+def _unloadable(problem: str, advice: str) -> Exception:
+    return UnsupportedValueError(f"this checkpoint could never be loaded: {problem}. {advice}")
+
+
+def _has_nan(buffer: memoryview, dtype: str) -> bool:
+    """From bytes on the host, so that no device is involved, and with reductions that allocate nothing."""
+    if dtype in _NUMPY_FLOATS:
+        largest = np.frombuffer(buffer, _NUMPY_FLOATS[dtype]).max()
+        return bool(largest != largest)
+    if dtype in _LARGEST_BITS:
+        size, bits = _LARGEST_BITS[dtype]
+        negative = bits | 1 << (8 * size - 1)
+        return bool(
+            np.frombuffer(buffer, f"i{size}").max() > bits
+            or np.frombuffer(buffer, f"u{size}").max() > negative
+        )
+    if dtype.endswith("fnuz"):  # the bits of negative zero are the one NaN
+        return bool(np.frombuffer(buffer, "i1").min() == -128)
+    return dtype == "float8_e8m0fnu" and bool(np.frombuffer(buffer, "u1").max() == 255)
+
+
+def _members(where: str, shards: Shards, with_nan: set[str]) -> list[_Member]:
     folder, _, name = where.partition(":")
     dtype = dtype_name(shards.dtype)
     if shards.fetch:
-        return [_Member(folder, Slot(name, dtype, shards.shape, (0,) * len(shards.shape)), shards, 0)]
+        return [
+            _Member(folder, Slot(name, dtype, shards.shape, (0,) * len(shards.shape)), shards, 0, with_nan)
+        ]
     return [
-        _Member(folder, Slot(name, dtype, tuple(data.shape), tuple(offsets)), shards, number)
+        _Member(folder, Slot(name, dtype, tuple(data.shape), tuple(offsets)), shards, number, with_nan)
         for number, (offsets, data) in enumerate(shards.pieces)
     ]
 
@@ -201,11 +259,14 @@ def _cut_into_files(members: list[_Member]) -> Iterator[_File]:
         return _File(sorted(taken, key=lambda member: widest_first(member.slot)), size)
 
     taken: list[_Member] = []
-    size = 0
+    size = characters = 0
     for member in members:
-        if taken and (size + member.slot.size > FILE_BYTES or len(taken) == FILE_TENSORS):
+        name = member.slot.name
+        too_many = len(taken) == FILE_TENSORS or characters + len(name) > FILE_NAME_CHARACTERS
+        if taken and (size + member.slot.size > FILE_BYTES or too_many):
             yield file()
-            taken, size = [], 0
+            taken, size, characters = [], 0, 0
         taken.append(member)
+        characters += len(name)
         size += member.slot.size
     yield file()

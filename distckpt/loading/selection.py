@@ -9,8 +9,8 @@ from typing import TypeVar
 from distckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
 from distckpt.format.manifest import NewerFormatError
 from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, second_looks, was_pruned
-from distckpt.run.history import History, Timeline, no_fallback
-from distckpt.run.retention import Retention, newest_finite
+from distckpt.run.history import History, Timeline, name_steps, no_fallback
+from distckpt.run.retention import Retention
 from distckpt.storage import Storage, require_directory
 
 logger = logging.getLogger("distckpt")
@@ -30,6 +30,7 @@ class Selection:
         is_root: bool = True,
     ) -> None:
         self._history, self._which, self._retention = history, which, retention
+        self._is_root = is_root
         self._entry: Entry | None = None
         self._outage: StorageError | None = None
         self._candidates = self._in_root() if is_root else self._the_directory()
@@ -50,14 +51,36 @@ class Selection:
     def report(self, loaded: Entry) -> None:
         verb = "resumed" if self._which is None else "loaded"
         logger.info("%s step %d from %s", verb, loaded.step, loaded.url)
-        if loaded.metrics and newest_finite([loaded]) is None:
-            healthy = newest_finite(self._history.timeline().live)
+        timeline = self._history.timeline()
+        if self._which is None:
+            self._mention_later(timeline, loaded)
+        if problem := timeline.health_of(loaded).problem:
+            way_back = timeline.way_back() if self._is_root else ""
+            logger.warning("step %d %s, so the run may have diverged. %s", loaded.step, problem, way_back)
+
+    def _mention_later(self, timeline: Timeline, taken: Entry | None) -> None:
+        """Warn of any sign, other than damage, that the run had got further than `resume` takes it."""
+        step, sequence = (taken.step, taken.sequence) if taken else (-1, -1)
+        root, signs = self._history.root, []
+        later = [each for each in timeline.entries if each.step > step]
+        if empty := [each for each in later if each.is_empty]:
+            places = ", ".join(each.url for each in sorted(empty, key=lambda each: each.step)[-10:])
+            signs.append(
+                f"Nothing is left in {places}: a save was killed as it began, or files were removed."
+            )
+        if copies := [each for each in later if each.storage is not root and each.writer]:
+            signs.append(f"The mirror's copy of {name_steps(copies)} was never finished.")
+        committed = [each for each in later if each.condition is Condition.COMMITTED]
+        if superseded := [each for each in committed if timeline.is_superseded(each)]:
+            signs.append(f"A rollback has superseded {name_steps(superseded)}.")
+        if older := [each for each in timeline.live if each.step > step]:
+            signs.append(f"It was saved after {name_steps(older)}, which load() can still take.")
+        seen = self._history.last_seen
+        if seen and seen.sequence > sequence and all(each.url != seen.url for each in timeline.damaged):
+            signs.append(f"Step {seen.step} was at {seen.url}, and has gone from there.")
+        if signs:
             logger.warning(
-                "step %d has metrics that are not finite, so the run may have diverged. %s",
-                loaded.step,
-                f"The newest finite ones are at step {healthy.step}: load({healthy.step}) goes back to it."
-                if healthy
-                else "No checkpoint has finite ones.",
+                "resume() %s. %s", f"takes step {step}" if taken else "starts from step 0", " ".join(signs)
             )
 
     def _in_root(self) -> Iterator[Entry]:
@@ -116,12 +139,13 @@ class Selection:
             if fresh.condition is Condition.INCOMPLETE:
                 self._survey()  # a running job has pruned it, and so has committed a newer one
         self._require_mirror(timeline)
-        if timeline.damaged or timeline.newest_sequence:
+        if timeline.newest_sequence or not all(each.is_file for each in timeline.damaged):
             problems = "".join(f"\n  step {each.step}: {each.problem}" for each in timeline.damaged[-10:])
             raise CorruptCheckpointError(
                 f"{history.root.url()} holds checkpoints, but none that can be resumed.{problems}\n"
                 "Restore one from a copy, or use another root to start again."
             )
+        self._mention_later(timeline, None)
 
     def _require_mirror(self, timeline: Timeline) -> None:
         if self._outage is not None and not timeline.live:

@@ -17,6 +17,7 @@ from distckpt.errors import Code, CorruptCheckpointError, Failure
 from distckpt.format.manifest import (
     LARGEST_MANIFEST,
     MANIFEST,
+    Health,
     Manifest,
     NewerFormatError,
     check_size,
@@ -29,7 +30,7 @@ from distckpt.format.manifest import (
 from distckpt.format.stored import StoredCheckpoint
 from distckpt.process.threads import in_parallel
 from distckpt.storage import MissingFileError, Storage, retry
-from distckpt.storage.base import FileInfo
+from distckpt.storage.base import TEMPORARY_PREFIX, FileInfo, Listing, is_held_open
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,18})(?:\.[1-9][0-9]{0,8})?")
 _MARKER = re.compile(r"(in-progress-[0-9a-f]{16}\.json|deleting-[0-9a-f]{16})")
@@ -37,6 +38,8 @@ _MARKER = re.compile(r"(in-progress-[0-9a-f]{16}\.json|deleting-[0-9a-f]{16})")
 DELETING = "deleting-"
 UNKNOWN_SEQUENCE = 2**63
 """Stands for that of a marker which cannot be read."""
+
+_STUCK_AFTER = 2
 
 
 class Condition(enum.Enum):
@@ -75,6 +78,8 @@ class Entry:
     writer: Marker | None = None
     lacks_files: bool = False
     """Whether the damage is a file that is absent or short, which it may be only on this node, for now."""
+    is_file: bool = False
+    """Whether a file stands where the directory would be. We never write one, and never remove one."""
 
     @cached_property
     def sequence(self) -> int:
@@ -87,6 +92,11 @@ class Entry:
     @cached_property
     def metrics(self) -> dict[str, float]:
         return {name: float(value) for name, value in self.manifest.metrics.items()} if self.manifest else {}
+
+    @cached_property
+    def health(self) -> Health | None:
+        """None if the release that wrote it recorded none."""
+        return self.manifest.health if self.manifest else None
 
     @property
     def url(self) -> str:
@@ -128,6 +138,11 @@ class Entry:
     def is_being_written(self) -> bool:
         """By its marker's age alone: a mirror may well be filled with older commits than those it has."""
         return self.condition is Condition.INCOMPLETE and not self.abandoned(newest_sequence=-1)
+
+    @property
+    def is_empty(self) -> bool:
+        """A kill can leave a directory so, and so can a purge of a checkpoint."""
+        return self.condition is Condition.INCOMPLETE and not self.markers
 
     def detail(self) -> str:
         """Why it is not a checkpoint that can be used."""
@@ -177,7 +192,7 @@ def _examine(storage: Storage, name: str) -> Entry:
         return replace(entry, condition=Condition.NEWER, problem=str(error))
     except (MissingFileError, CorruptCheckpointError) as error:
         # Where there is no rename, a kill can leave half a manifest beside the marker.
-        if entry.markers or not files:
+        if entry.markers or _holds_nothing(storage, name, files):
             return replace(entry, writer=_writer(entry, files))
         missing = isinstance(error, MissingFileError)
         return entry.damaged(f"{url} is missing." if missing else str(error), lacks_files=missing)
@@ -189,6 +204,31 @@ def _examine(storage: Storage, name: str) -> Entry:
     )
     problem = first_mismatch(storage, name, manifest, files)
     return entry.damaged(problem, lacks_files=True) if problem else entry
+
+
+def only_litter(paths: Iterable[str]) -> bool:
+    """Whether all are removed files that a reader still has open, or the temporaries of a killed writer."""
+    return all(is_held_open(path) or path.startswith(TEMPORARY_PREFIX) for path in paths)
+
+
+def _holds_nothing(storage: Storage, name: str, files: dict[str, FileInfo]) -> bool:
+    """Our marker comes before any folder and goes after the last, so bare folders are what a purge leaves."""
+    if files:
+        return only_litter(files)
+    if not storage.has_directories:
+        return True
+    listing = storage.listing(name)
+    return not any(listing) or bool(markers_in(listing.files))  # a writer may have come since the walk
+
+
+def _examine_file(storage: Storage, name: str) -> Entry:
+    """Something with a step's name that is no directory."""
+    entry = Entry(storage, name, step_of(name) or 0, Condition.DAMAGED)
+    try:
+        storage.read(name, 1)
+    except MissingFileError:
+        return replace(entry, problem=f"{entry.url} is a link that leads nowhere.")
+    return replace(entry, problem=f"{entry.url} is a file, not a checkpoint's directory.", is_file=True)
 
 
 def first_mismatch(storage: Storage, name: str, manifest: Manifest, files: dict[str, FileInfo]) -> str | None:
@@ -226,18 +266,35 @@ class Catalog:
         """Rises with every change of `entries`."""
         self._unsettled: set[str] = set()
         self._names: set[str] = set()
+        self._not_directories: set[str] = set()
+        self._vanished: set[str] = set()
+        """Checkpoints that something else took away, and may put back."""
+        self.removals: dict[str, int] = {}
+        """How often we have tried to clear each name that is still there. The latest try comes last."""
         self.failed_checksums = {} if failed_checksums is None else failed_checksums
         """What was wrong, by directory and save id."""
 
     def refresh(self, ignore: str = "") -> None:
         listing = self.storage.listing()
         self.files = listing.files
-        names = set(listing.directories) - {ignore}
+        names = _step_names(listing) - {ignore}
+        not_directories = names - set(listing.directories)
         for name in self._names - names:
+            if name in self.entries and self.entries[name].manifest and name not in self.removals:
+                self._vanished.add(name)
             self.forget(name)
-        new = [name for name in names - self._names if step_of(name) is not None]
-        self.recheck([*new, *self._unsettled])
+        self.removals = {name: count for name, count in self.removals.items() if name in names}
+        changed = (names - self._names) | (names & (not_directories ^ self._not_directories))
+        self._not_directories = not_directories
+        self.recheck(changed | {name for name in self._unsettled if not self.is_stuck(name)})
         self._names = names
+
+    def note_removal(self, name: str) -> None:
+        self.removals[name] = self.removals.pop(name, 0) + 1
+
+    def is_stuck(self, name: str) -> bool:
+        """Whether it outlasts our removals. There can be one for every save, so refreshes pass them by."""
+        return self.removals.get(name, 0) >= _STUCK_AFTER
 
     def survey(self) -> None:
         """Refresh, taking nothing that looked wrong for granted, until a running job cannot mislead."""
@@ -249,13 +306,15 @@ class Catalog:
             self.refresh()
             # What looked incomplete may have been committed, and pruned again, since the listing.
             if self.version == version and (
-                not self._unsettled or self._names == set(self.storage.listing().directories)
+                not self._unsettled or self._names == _step_names(self.storage.listing())
             ):
                 return
 
     def recheck(self, names: Iterable[str]) -> None:
-        threads = 4 * self.storage.parallel_files
-        for entry in in_parallel(lambda name, _: examine(self.storage, name), list(names), threads):
+        def look(name: str, _: object) -> Entry:
+            return (_examine_file if name in self._not_directories else examine)(self.storage, name)
+
+        for entry in in_parallel(look, list(names), 4 * self.storage.parallel_files):
             self.put(entry)
 
     def judged(self, entry: Entry) -> Entry:
@@ -290,22 +349,25 @@ class Catalog:
     def free_name(self, step: int) -> str:
         """The name for a new directory: one past every other of its step."""
         plain = f"step-{step:08d}"
-        taken = [
-            name for name in (*self._names, *self.files) if name.startswith(plain) and step_of(name) == step
-        ]
+        names = (*self._names, *self._vanished)
+        taken = [name for name in names if name.startswith(plain) and step_of(name) == step]
         if not taken:
             return plain
         return f"{plain}.{1 + max(int(name.partition('.')[2] or 0) for name in taken)}"
 
 
+def _step_names(listing: Listing) -> set[str]:
+    return set(filter(_NAME.fullmatch, [*listing.directories, *listing.files]))
+
+
 def is_checkpoint_directory(storage: Storage) -> bool:
     """Whether a directory is one checkpoint, whole or not, rather than a root."""
     listing = storage.listing()
+    has_index = any(re.fullmatch(r"index-[0-9a-f]{16}\.json", name) for name in listing.files)
+    is_named = step_of(storage.url().rstrip("/").rpartition("/")[2]) is not None
     if any(step_of(name) is not None for name in listing.directories):
-        return False
-    if step_of(storage.url().rstrip("/").rpartition("/")[2]) is not None:
-        return True
-    if any(re.fullmatch(r"index-[0-9a-f]{16}\.json", name) for name in listing.files):
+        return has_index and is_named  # an item may have any name
+    if has_index or is_named:
         return True
     with suppress(MissingFileError):
         return MANIFEST in listing.files and looks_sealed(storage.read(MANIFEST, 64))

@@ -11,7 +11,16 @@ import msgspec
 
 from distckpt.errors import CorruptCheckpointError, StepConflictError, StorageError, UnsupportedValueError
 from distckpt.format.manifest import LARGEST_MANIFEST, MANIFEST, Manifest, join, read_manifest, seal
-from distckpt.run.catalog import DELETING, Condition, Entry, Marker, examine, first_mismatch, markers_in
+from distckpt.run.catalog import (
+    DELETING,
+    Condition,
+    Entry,
+    Marker,
+    examine,
+    first_mismatch,
+    markers_in,
+    only_litter,
+)
 from distckpt.storage import MissingFileError, Storage, StorageFullError
 from distckpt.storage.base import FileInfo
 
@@ -45,9 +54,7 @@ class Draft:
         except StorageError:
             if self.name in self.storage.listing().directories:
                 raise
-            # A sweep took it for a leftover while it was empty, or a link that leads nowhere has its name.
-            self.storage.unlink_if_link(self.name)
-            mark()
+            mark()  # a sweep took it for a leftover while it was empty
         try:
             self.storage.sync_directory(self.name)
             for folder in sorted(folders):
@@ -162,8 +169,9 @@ def sweep(storage: Storage, name: str) -> bool:
     if examine(storage, name).condition is not Condition.INCOMPLETE:
         storage.remove(claims)
         return False
-    if markers:
-        _delete_files(storage, name, storage.walk(name))
+    files = storage.walk(name)
+    if markers or (files and only_litter(files)):
+        _delete_files(storage, name, files)
     else:
         storage.remove_directory(name)
     return True
@@ -195,8 +203,11 @@ def _delete_files(storage: Storage, name: str, files: Collection[str]) -> None:
         storage.remove([join(name, MANIFEST)])
     storage.sync_directory(name)
     storage.remove(data)
-    for folder in storage.listing(name).directories:
+    folders = storage.listing(name).directories
+    for folder in folders:
         storage.remove_directory(join(name, folder))
+    if folders and storage.has_directories and storage.listing(name).directories:
+        return  # a file in one is held open; once it has gone, a folder with no marker would look purged
     storage.sync_directory(name)
     # A writer that finds its own marker, and no other, takes its data to be whole.
     for last in (False, True):

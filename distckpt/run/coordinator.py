@@ -5,24 +5,34 @@ from __future__ import annotations
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
 import msgspec
 
 from distckpt.checkpoint import describe_size
-from distckpt.errors import Code, Failure, StepConflictError, StorageError
-from distckpt.format.manifest import FileEntry, Format, Manifest, Version, storable_metrics
+from distckpt.errors import (
+    CheckpointError,
+    Code,
+    CorruptCheckpointError,
+    Failure,
+    Outcome,
+    Result,
+    StepConflictError,
+    StorageError,
+)
+from distckpt.format.manifest import FileEntry, Format, Health, Manifest, Version, storable_metrics
+from distckpt.format.stored import StoredCheckpoint
 from distckpt.run import pruning
 from distckpt.run.catalog import Condition, Entry
 from distckpt.run.commit import ONE_JOB, Draft
-from distckpt.run.history import History, Timeline, merged
+from distckpt.run.history import History, Lineage, Timeline, merged, name_steps
 from distckpt.run.mirror.contents import Goal
 from distckpt.run.mirror.worker import Mirror
 from distckpt.run.probe import PROBE_PREFIX
-from distckpt.run.retention import Retention
+from distckpt.run.retention import Retention, health_of
 from distckpt.storage import Storage
 
 logger = logging.getLogger("distckpt")
@@ -44,6 +54,23 @@ class Destination(msgspec.Struct, frozen=True, array_like=True):
     """That of all tensors together."""
     previous: tuple[str, Manifest] | None
     """The checkpoint whose unchanged files may be reused."""
+    intact: int | None
+    """The newest step before this save, as of now."""
+
+
+@dataclass(frozen=True)
+class Written:
+    """A save whose files are all there."""
+
+    step: int
+    metrics: dict[str, float]
+    format: Format
+    version: Version
+    files: list[list[FileEntry]]
+    """Each rank's."""
+    nan_in: list[str]
+    """Parameters and optimizer state that hold a NaN."""
+    same_weights: Callable[[StoredCheckpoint, StoredCheckpoint], bool]
 
 
 @dataclass(frozen=True)
@@ -75,27 +102,41 @@ class Coordinator:
         self._catalog, self._timeout = history.catalog, timeout
         self._known: set[str] = set()
         """Save ids seen on opening or loading, and our own. Any other is another job's."""
-        self._has_loaded = False
+        self._floor = 0
+        """The highest sequence number among those seen on opening or loading."""
+        self._lineage: Lineage = []
+        self._spared: set[str] = set()
+        """These two go into every manifest, even while the ones that they came from are out of sight."""
         self._loaded: Entry | None = None
-        """What the state was loaded from, until it is next saved."""
+        """What the state was last loaded from."""
+        self._saw_unordered = False
+        """Whether that load passed over later steps whose place in the order could not be read."""
+        self._health = Health()
+        """That of the checkpoint that the state last equalled."""
         self._saved: set[str] = set()
         """Our commits since the last load."""
         self._reusable: Entry | None = None
         """The checkpoint in the root that the state last equalled."""
         self._draft: Draft | None = None
         """The directory of the save under way."""
+        self._size = 0
+        self._has_looked = False
         self._pruning_unfinished = False
         self._catalog.survey()
         self._old_probes = [name for name in self._catalog.files if name.startswith(PROBE_PREFIX)]
         """Left by killed jobs. One that appears later may be that of a manager which is just starting."""
         self._accept()
+        self._health = next(reversed(health_of(history.timeline().live)), self._health)
         self._mirror = history.mirror and Mirror(history.root, history.mirror, retention, timeout)
 
     def records(self) -> bytes:
         """The run's checkpoints, packed for the other ranks."""
-        live = self.history.timeline().live
+        timeline = self.history.timeline()
+        live = timeline.live
         if self._mirror:
-            going = {each for each in self.retention.expired(live) if each.storage is not self.history.root}
+            going = {
+                each for each in timeline.expired(self.retention) if each.storage is not self.history.root
+            }
             live = [each for each in live if each not in going]
         return msgspec.msgpack.encode([each.packed_record for each in live])
 
@@ -103,17 +144,28 @@ class Coordinator:
         """The state now equals `entry`, which is None if the run has no checkpoint yet. Returns `records`."""
         self._accept()
         if entry is not None:
-            self._has_loaded, self._loaded, self._saved = True, entry, set()
+            timeline = self.history.timeline()
+            self._loaded, self._saved, self._health = entry, set(), timeline.health_of(entry)
+            self._saw_unordered = any(
+                each.step > entry.step and not each.manifest and not each.markers for each in timeline.unsound
+            )
             self._reusable = entry if entry.storage is self.history.root else None
             self._update_mirror()
         return self.records()
 
-    def announce(self, step: int) -> Announcement:
-        """Refuse a step that would overwrite a run which this job knows nothing of."""
+    def announce(self, step: int, look: bool) -> Announcement:
+        """Refuse a step that would overwrite a run which this job knows nothing of.
+
+        Without `look` it leaves the storage alone until `begin`, as an async save must.
+        """
+        self._has_looked = look
+        if look:
+            with self._saying_what_is_safe(step, None):
+                self._look()
         timeline, root = self.history.timeline(), self.history.root
         timeline.require_readable()
         live = timeline.live
-        if live and not self._has_loaded:
+        if live and not self._loaded:
             newest = max(each.step for each in live)
             if step < newest or (step == newest and live[-1].save_id not in self._saved):
                 raise StepConflictError(
@@ -122,70 +174,75 @@ class Coordinator:
                     "load(step) to go back in it, or use another root for a new one."
                 )
         path = root.url(self._catalog.free_name(step))
-        return Announcement(secrets.token_hex(8), path, live[-1].step if live else None)
+        return Announcement(secrets.token_hex(8), path, self._intact())
 
     def begin(self, step: int, save_id: str, folders: Iterable[str], size: int, reuse: bool) -> Destination:
         """Make room for tensors of `size` bytes, and create the directory."""
-        old = self._reusable if reuse else None
         self._known.add(save_id)
-        self._refresh_alone()
-        name = self._catalog.free_name(step)  # before the sweep, as an async save has already announced it
-        newest = self.history.timeline().newest_sequence
-        pruning.remove(self._catalog, pruning.abandoned(self._catalog, newest))
-        self._require_room(0 if old else size)
-        # Later commits may be out of sight: in a mirror that is down, or on the disk of a machine that the
-        # run has left and may return to. Only the clock can get ahead of those.
-        sequence = max(newest + 1, time.time_ns() // 1000 if self._mirror and not self._saved else 0)
-        self._draft = Draft(self.history.root, name, save_id, sequence, self._timeout)
-        self._draft.create(folders)
-        return Destination(name, size, (old.name, old.manifest) if old and old.manifest else None)
+        self._size = size
+        with self._saying_what_is_safe(step, size):
+            self._refresh_alone() if self._has_looked else self._look()
+            intact = self._intact()
+            old = self._reusable if reuse else None
+            name = self._catalog.free_name(step)  # before the sweep, as an async save has announced it
+            newest = self.history.newest_sequence
+            pruning.remove(self._catalog, pruning.abandoned(self._catalog, newest))
+            self._require_room(0 if old else size)
+            # Later commits may be out of sight: in a mirror that is down, behind a broken link, or on the
+            # disk of a machine that the run has left and may return to. Only the clock gets ahead of those.
+            unsure = (self._mirror or self._saw_unordered) and not self._saved
+            sequence = max(newest + 1, time.time_ns() // 1000 if unsure else 0)
+            self._draft = Draft(self.history.root, name, save_id, sequence, self._timeout)
+            self._draft.create(folders)
+        return Destination(name, size, (old.name, old.manifest) if old and old.manifest else None, intact)
 
     def keep_alive(self) -> None:
         """Show other jobs that the save under way is making progress."""
         if self._draft is not None:
             self._draft.touch()
 
-    def require_intact(self) -> None:
+    def require_intact(self, step: int) -> None:
         """After a failed write: raise if the cause is that another job has swept the directory."""
         if self._draft is not None:
-            self._draft.require_intact()
+            with self._saying_what_is_safe(step, None, StepConflictError):
+                self._draft.require_intact()
 
-    def commit(
-        self,
-        step: int,
-        metrics: dict[str, float],
-        format: Format,
-        files: list[list[FileEntry]],
-        version: Version,
-    ) -> Entry:
-        """`files` are each rank's."""
-        draft, timeline = self._draft, self.history.timeline()
+    def commit(self, save: Written) -> Entry:
+        draft, before, step = self._draft, self.history.timeline(), save.step
         assert draft is not None
-        self._warn_of_unknown_metric(step, metrics, timeline)
-        rollback = [(self._loaded.sequence + 1, draft.sequence - 1)] if self._loaded else []
-        for entry in timeline.live if self._saved else ():
-            if entry.step == step and entry.save_id in self._saved:
-                metrics = entry.metrics | metrics
+        self._warn_of_unknown_metric(step, save.metrics, before)
+        rollback = (
+            [(self._loaded.sequence + 1, draft.sequence - 1)] if self._loaded and not self._saved else []
+        )
+        spared = self._displaced_by(step, before)
         manifest = Manifest(
-            format_version=version,
+            format_version=save.version,
             save_id=draft.save_id,
             step=step,
             sequence=draft.sequence,
-            superseded=merged([*timeline.lineage, *rollback]),
-            passed_over=[each.name for each in timeline.damaged if each.step >= step],
+            superseded=merged([*self._lineage, *before.lineage, *rollback]),
+            passed_over=[each.name for each in before.damaged if each.step >= step],
+            spared=sorted({*self._spared, *before.spared, *(each.save_id for each in spared)}),
             created=datetime.now(timezone.utc),
-            format=format,
-            world_size=len(files),
-            metrics=storable_metrics(metrics),
+            format=save.format,
+            world_size=len(save.files),
+            metrics={},
             retention=self.retention,
-            files=sorted((file for each in files for file in each), key=lambda file: file.path),
+            files=sorted((file for each in save.files for file in each), key=lambda file: file.path),
         )
-        self._refresh_alone(ignore=draft.name)
-        draft.check(manifest)
-        entry = draft.publish(manifest)
+        with self._saying_what_is_safe(step, self._size):
+            metrics = self._inherited(save, draft, manifest, before) | save.metrics
+            health = self._health.followed_by(metrics, save.nan_in)
+            manifest = msgspec.structs.replace(manifest, metrics=storable_metrics(metrics), health=health)
+            self._refresh_alone(ignore=draft.name)
+            draft.check(manifest)
+        with self._saying_what_is_safe(step, None, StepConflictError):
+            entry = draft.publish(manifest)
         self._catalog.put(entry)
+        self._warn_of_effects(entry, before, spared)
         self._saved.add(draft.save_id)
-        self._loaded, self._reusable, self._draft = None, entry, None
+        self._lineage, self._spared, self._health = manifest.superseded, set(manifest.spared), health
+        self._reusable, self._draft = entry, None
         self._update_mirror()
         return entry
 
@@ -219,7 +276,7 @@ class Coordinator:
 
     def finish_mirroring(self, progress: Callable[[], None]) -> bytes:
         """Wait for the mirror, then prune what had to stay while it was being copied. Returns `records`."""
-        if self._mirror and (self._has_loaded or self._saved):
+        if self._mirror and (self._loaded or self._saved):
             self._update_mirror()
             self._mirror.flush(progress)
             if self._pruning_unfinished:
@@ -234,7 +291,9 @@ class Coordinator:
         """Take all that is there now as the run's past."""
         timeline = self.history.timeline()
         self._known |= {each.save_id for each in timeline.entries}
-        self._floor = timeline.newest_sequence
+        self._floor = max(self._floor, timeline.newest_sequence)
+        self._lineage = merged([*self._lineage, *timeline.lineage])
+        self._spared |= timeline.spared
 
     def _update_mirror(self) -> None:
         if self._mirror:
@@ -253,6 +312,35 @@ class Coordinator:
             )
             raise Failure(Code.NO_SPACE, cause, names_action=True).error()
 
+    def _intact(self) -> int | None:
+        """The step that `resume` would take."""
+        live = self.history.timeline().live
+        return live[-1].step if live else None
+
+    @contextmanager
+    def _saying_what_is_safe(
+        self, step: int, size: int | None, kind: type[CheckpointError] = CheckpointError
+    ) -> Iterator[None]:
+        """By what the block has found, which may not be what was known when the save began."""
+        try:
+            yield
+        except kind as error:
+            if (failure := Failure.of(error)).code is Code.CONFLICT:
+                with suppress(StorageError):
+                    self._catalog.refresh(self._draft.name if self._draft else "")
+            outcome = failure.outcome or Outcome(Result.NOT_SAVED, step, self._intact(), size)
+            raise (
+                replace(failure, outcome=outcome).error(type(error)).with_traceback(error.__traceback__)
+            ) from error.__cause__
+
+    def _look(self) -> None:
+        """Also make sure of the newest checkpoint, which a failure of this save will call intact."""
+        self._refresh_alone()
+        checked = set()
+        while (live := self.history.local().live) and live[-1].name not in checked:
+            checked.add(live[-1].name)
+            self._catalog.recheck([live[-1].name])
+
     def _refresh_alone(self, ignore: str = "") -> None:
         """Look at the root afresh, and raise if another job has committed to it."""
         self._catalog.refresh(ignore)
@@ -260,11 +348,69 @@ class Coordinator:
         timeline.require_readable()
         for entry in timeline.entries:
             if entry.save_id not in self._known and entry.manifest is not None:
+                ours = Timeline(
+                    (each for each in timeline.entries if each.save_id in self._known), self._lineage
+                )
+                lost = [each for each in ours.live if timeline.is_superseded(each)]
                 raise StepConflictError(
                     f"another job has saved step {entry.step} to {self.history.root.url()} since this "
                     f"manager last looked, so nothing was pruned. {ONE_JOB} To continue from its work, "
-                    "call resume()."
+                    "call resume()." + (f" It went back, and {_superseding(lost)}" if lost else "")
                 )
+
+    def _displaced_by(self, step: int, timeline: Timeline) -> list[Entry]:
+        """What has to stay because `step` is below the loaded one, which is most often a stale setting."""
+        if (loaded := self._loaded) is None or step >= loaded.step:
+            return []
+        if all(each.save_id != loaded.save_id for each in timeline.loadable) and self._saved:
+            return []  # the job has gone on from it, and retention has removed it
+        earlier = (each for each in timeline.live if each.step == step and each.sequence < loaded.sequence)
+        return [each for each in (loaded, *earlier) if not self._saved or each.save_id not in self._spared]
+
+    def _inherited(self, save: Written, draft: Draft, new: Manifest, timeline: Timeline) -> dict[str, float]:
+        """The metrics of the checkpoint that this one replaces, where they still hold."""
+        for entry in timeline.live if self._saved else ():
+            if entry.step == save.step and entry.save_id in self._saved:
+                return entry.metrics
+        old = self._loaded
+        if old is None or old.step != save.step or save.metrics or self._saved or not old.metrics:
+            return {}
+        draft.check(new)
+        try:
+            if not save.same_weights(old.open(), StoredCheckpoint(draft.storage, draft.name, new)):
+                return {}
+        except (CorruptCheckpointError, StorageError) as error:
+            logger.warning(
+                "step %d keeps its metrics, but its weights were not compared: %s", old.step, error
+            )
+        return old.metrics
+
+    def _warn_of_effects(self, entry: Entry, before: Timeline, spared: list[Entry]) -> None:
+        """Of what a commit has done to the run, beyond adding to it."""
+        after, loaded = self.history.timeline(), self._loaded
+        if loaded and (lost := [each for each in before.live if after.is_superseded(each)]):
+            logger.warning(
+                "step %d goes on from step %d. That is a rollback, and %s",
+                entry.step,
+                loaded.step,
+                _superseding(lost),
+            )
+        if spared and loaded:
+            logger.warning(
+                "step %d was saved after step %d was loaded, and resume() now takes it. If that is a "
+                "mistake, such as a smaller total in a rerun, load(%d) goes back. Nothing prunes %s.",
+                entry.step,
+                loaded.step,
+                loaded.step,
+                " or ".join(each.url for each in spared),
+            )
+        if entry.health and entry.health.problem and not self._health.problem:
+            logger.warning(
+                "step %d %s, so the run may have diverged. %s",
+                entry.step,
+                entry.health.problem,
+                after.way_back(),
+            )
 
     def _warn_of_unknown_metric(self, step: int, metrics: dict[str, float], timeline: Timeline) -> None:
         metric = self.retention.metric
@@ -281,3 +427,11 @@ class Coordinator:
                 step,
                 ", ".join(map(repr, metrics)),
             )
+
+
+def _superseding(lost: list[Entry]) -> str:
+    newest = max(lost, key=lambda each: each.sequence)
+    return (
+        f"supersedes {name_steps(lost)}, which resume() will not take and `distckpt prune` removes. "
+        f"Until then, distckpt.load({newest.url!r}, state) still loads the last of them."
+    )

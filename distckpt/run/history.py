@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 
 from distckpt.errors import Code, Failure, StorageError
-from distckpt.format.manifest import NewerFormatError
+from distckpt.format.manifest import Health, NewerFormatError
 from distckpt.process.threads import Deadline, DeadlinePassed, Worker
 from distckpt.run.catalog import Catalog, Condition, Entry, second_looks
-from distckpt.run.retention import Retention
+from distckpt.run.retention import Retention, health_of, newest_healthy
 from distckpt.storage import Storage
 
 logger = logging.getLogger("distckpt")
@@ -48,12 +48,30 @@ class Timeline:
     def damaged(self) -> list[Entry]:
         return [each for each in self.unsound if each.condition is Condition.DAMAGED]
 
+    @cached_property
+    def spared(self) -> set[str]:
+        """The save ids of those that a save below the resumed step would have displaced."""
+        return {save_id for each in self.entries if each.manifest for save_id in each.manifest.spared}
+
+    def expired(self, retention: Retention) -> list[Entry]:
+        """The live checkpoints that may go."""
+        return [each for each in retention.expired(self.live) if each.save_id not in self.spared]
+
     def replaced(self) -> list[Entry]:
-        """Committed directories whose step has been saved again."""
+        """Committed directories that may go because their step has been saved again."""
         if len(self.live) == len(self.loadable):
             return []
-        current = {each.save_id for each in self.live}
-        return [each for each in self.loadable if each.save_id not in current]
+        staying = self.spared | {each.save_id for each in self.live}
+        return [each for each in self.loadable if each.save_id not in staying]
+
+    def health_of(self, entry: Entry) -> Health:
+        return health_of([*(each for each in self.live if each.sequence < entry.sequence), entry])[-1]
+
+    def way_back(self) -> str:
+        """What to do about a checkpoint that is not healthy."""
+        if (healthy := newest_healthy(self.live)) is None:
+            return "No checkpoint is healthy."
+        return f"The newest healthy checkpoint is step {healthy.step}: load({healthy.step}) goes back to it."
 
     def statuses(self) -> dict[str, str]:
         """By name: ok, superseded, replaced, incomplete, damaged or newer."""
@@ -167,6 +185,13 @@ def merged(spans: Iterable[tuple[int, int]]) -> Lineage:
     return lineage
 
 
+def name_steps(entries: Iterable[Entry]) -> str:
+    """Such as "step 3" or "steps 3, 4, 5"."""
+    steps = [str(step) for step in sorted({each.step for each in entries})]
+    shown = steps if len(steps) <= 20 else [*steps[:10], "...", *steps[-10:]]
+    return f"step{'s' * (len(steps) > 1)} {', '.join(shown)}"
+
+
 def survey(storage: Storage) -> Timeline:
     catalog = Catalog(storage)
     catalog.survey()
@@ -225,6 +250,10 @@ class History:
     def __init__(self, root: Storage, mirror: MirrorView | None = None) -> None:
         self.root, self.catalog, self.mirror = root, Catalog(root), mirror
         self._cached: tuple[object, Timeline] | None = None
+        self.newest_sequence = 0
+        """The highest ever seen. The root may lose its checkpoints for a while, and get them back."""
+        self.last_seen: Entry | None = None
+        """The newest checkpoint ever seen."""
 
     def local(self) -> Timeline:
         """The root's own checkpoints, under the lineage of both places."""
@@ -235,9 +264,12 @@ class History:
         return self._cached[1]
 
     def timeline(self) -> Timeline:
-        return (
-            Timeline([*self.catalog.entries.values(), *self.mirror.entries]) if self.mirror else self.local()
-        )
+        both = self.mirror and Timeline([*self.catalog.entries.values(), *self.mirror.entries])
+        timeline = both or self.local()
+        self.newest_sequence = max(self.newest_sequence, timeline.newest_sequence)
+        if timeline.live and timeline.live[-1].sequence >= (self.last_seen.sequence if self.last_seen else 0):
+            self.last_seen = timeline.live[-1]
+        return timeline
 
     def survey(self) -> StorageError | None:
         """Look at both places afresh. Returns the mirror's outage, if it has one."""

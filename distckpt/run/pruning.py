@@ -44,7 +44,8 @@ def plan(
     steps = {entry.step for entry in saved if entry.name in catalog.entries and entry.name not in unsound}
     doomed = dict.fromkeys(expired, "expired") | dict.fromkeys(now.replaced(), "replaced")
     doomed |= dict.fromkeys(abandoned(catalog, now.newest_sequence), "incomplete")
-    return Plan(doomed | {entry: "damaged" for entry in now.damaged if entry.step in steps}, {}, kept)
+    doomed |= {entry: "damaged" for entry in now.damaged if entry.step in steps and not entry.is_file}
+    return Plan(doomed, {}, kept)
 
 
 def _thorough_plan(timeline: Timeline, kept: list[Entry]) -> Plan:
@@ -52,8 +53,10 @@ def _thorough_plan(timeline: Timeline, kept: list[Entry]) -> Plan:
     recorded, statuses = Timeline(kept).lineage, timeline.statuses()
     for entry in sorted(set(timeline.entries) - set(kept), key=lambda each: -each.sequence):
         lineage = merged([*recorded, *(entry.manifest.superseded if entry.manifest else ())])
-        if entry.is_being_written:
+        if entry.is_being_written or entry.is_file:
             spared[entry] = entry.detail()
+        elif entry.save_id in timeline.spared and entry.condition is Condition.COMMITTED:
+            spared[entry] = "a later job saved below the step that it had resumed. Remove it by hand."
         elif not kept and entry.condition is not Condition.INCOMPLETE:
             spared[entry] = "the root has no good checkpoint, so this may be all that is left of the run."
         elif entry.lacks_files and entry.storage.syncs_late and entry in timeline.damaged_since(kept[-1]):
@@ -73,7 +76,7 @@ def _expired(catalog: Catalog, retention: Retention, timeline: Callable[[], Time
     while True:
         now = timeline()
         replaced = now.replaced()
-        doomed = [*replaced, *retention.expired(now.live)]
+        doomed = [*replaced, *now.expired(retention)]
         if not doomed:
             return []
         steps = {each.step for each in replaced}
@@ -112,22 +115,44 @@ def remove(
 ) -> list[Entry]:
     """Delete each entry that `claim` grants, and return those now gone. A failure only warns."""
     removed = []
-    for entry in entries:
-        if claim(entry):
-            catalog.forget(entry.name)  # whatever is left of it, the next refresh looks afresh
-            try:
-                if entry.condition is not Condition.INCOMPLETE:
-                    delete(catalog.storage, entry.name)
-                elif not sweep(catalog.storage, entry.name):
-                    continue
-                removed.append(entry)
-            except StorageError as error:
-                logger.warning("%s was not removed; the next save tries again: %s", entry.url, error)
+    for entry, is_stuck in _stuck_last(catalog, entries):
+        if not claim(entry):
+            continue
+        catalog.forget(entry.name)  # whatever is left of it, the next refresh looks afresh
+        catalog.note_removal(entry.name)
+        try:
+            if entry.condition is not Condition.INCOMPLETE:
+                delete(catalog.storage, entry.name)
+            elif not sweep(catalog.storage, entry.name):
+                continue
+            removed.append(entry)
+            if is_stuck and entry.name in catalog.storage.listing().directories:
+                break
+        except StorageError as error:
+            logger.warning("%s was not removed; a later save tries again: %s", entry.url, error)
+            if is_stuck:
+                break
     return removed
+
+
+def _stuck_last(catalog: Catalog, entries: Iterable[Entry]) -> list[tuple[Entry, bool]]:
+    """Each with whether it is stuck. Those take turns to come first among them, and callers stop at the
+    first that stays, so that a save's requests do not grow with what cannot be deleted.
+    """
+    turns = {name: turn for turn, name in enumerate(catalog.removals, 1) if catalog.is_stuck(name)}
+    return [(each, each.name in turns) for each in sorted(entries, key=lambda each: turns.get(each.name, 0))]
 
 
 def clear_markers(catalog: Catalog, staying: Sequence[Entry]) -> None:
     """Remove the marker from committed directories whose writer stopped just before it could."""
-    for entry in catalog.unsettled():
-        if entry.condition is Condition.COMMITTED and entry in staying:
+    committed = (each for each in catalog.unsettled() if each.condition is Condition.COMMITTED)
+    for entry, is_stuck in _stuck_last(catalog, set(committed).intersection(staying)):
+        catalog.note_removal(entry.name)
+        try:
             catalog.storage.remove([join(entry.name, marker) for marker in entry.markers])
+        except StorageError as error:
+            logger.warning("a marker stays in %s, which is whole all the same: %s", entry.url, error)
+            if is_stuck:
+                break
+        else:
+            del catalog.removals[entry.name]

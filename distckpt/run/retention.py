@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from distckpt.format.manifest import Manifest, Rules
+from distckpt.format.manifest import Health, Manifest, Rules
 
 
 class Scored(Protocol):
@@ -39,23 +39,39 @@ class Retention(Rules):
         return sorted(scored, key=lambda each: (sign * each.metrics[metric], each.step))
 
     def contenders(self, checkpoints: Sequence[C]) -> list[C]:
-        """Those that stay by displacing others: the last, the best, and the newest healthy one."""
+        """Those that stay by displacing others: the last, the best, and the ways back from a divergence."""
         best = self.ranked(checkpoints)[: self.keep_best] if self.keep_best else []
-        healthy = newest_finite(checkpoints)
-        return [*checkpoints[-(self.keep_last or 1) :], *best, *([] if healthy is None else [healthy])]
+        ways_back = (each for each in (newest_finite(checkpoints), newest_healthy(checkpoints)) if each)
+        return [*checkpoints[-(self.keep_last or 1) :], *best, *ways_back]
 
     def expired(self, checkpoints: Sequence[C]) -> list[C]:
         """Those that no rule keeps."""
         if not (self.keep_last or self.keep_best or self.keep_every):
             return []
         kept = {each.step for each in self.contenders(checkpoints)}
-        every = self.keep_every
-        return [each for each in checkpoints if (not every or each.step % every) and each.step not in kept]
+        return [each for each in checkpoints if each.step not in kept and not self.is_milestone(each)]
+
+    def is_milestone(self, checkpoint: Scored) -> bool:
+        return self.keep_every is not None and checkpoint.step % self.keep_every == 0
 
 
 def newest_finite(checkpoints: Sequence[C]) -> C | None:
-    """The newest checkpoint that has metrics, all finite: the way back for a run that diverged."""
+    """The newest checkpoint that has metrics, all finite."""
     for each in reversed(checkpoints):
         if each.metrics and all(map(math.isfinite, each.metrics.values())):
             return each
     return None
+
+
+def newest_healthy(checkpoints: Sequence[C]) -> C | None:
+    judged = zip(reversed(checkpoints), reversed(health_of(checkpoints)), strict=True)
+    return next((each for each, health in judged if not health.problem), None)
+
+
+def health_of(checkpoints: Sequence[Scored]) -> list[Health]:
+    """That of each. One with no record of it is judged by its metrics, and by the ones before it."""
+    found, health = [], Health()
+    for each in checkpoints:
+        health = getattr(each, "health", None) or health.followed_by(each.metrics)
+        found.append(health)
+    return found

@@ -17,12 +17,14 @@ import msgspec
 from distckpt.checkpoint import Checkpoint, describe_size
 from distckpt.comm.ranks import Ranks, each_item, outcome_on_failure
 from distckpt.errors import CheckpointError, Outcome, Result, StorageError
+from distckpt.format.index import Index
 from distckpt.format.manifest import FileEntry, as_numbers, mean_over_ranks
 from distckpt.format.snapshot import ItemSnapshot, Shards
 from distckpt.format.stored import StoredCheckpoint
+from distckpt.format.weights import same_weights, trained
 from distckpt.format.writer import CheckpointWriter
 from distckpt.run.catalog import Entry
-from distckpt.run.coordinator import Announcement, Coordinator, Destination, Run
+from distckpt.run.coordinator import Announcement, Coordinator, Destination, Run, Written
 from distckpt.saving import replicas
 from distckpt.saving.gathering import gathering
 from distckpt.saving.ownership import Key, Ownership, WriteAssignment
@@ -96,6 +98,13 @@ class _Assigned:
     """On rank 0."""
 
 
+class _Files(msgspec.Struct, frozen=True, array_like=True):
+    """What one rank has written."""
+
+    entries: list[FileEntry]
+    with_nan: set[str]
+
+
 class Saved(msgspec.Struct, frozen=True, array_like=True):
     checkpoint: Checkpoint
     records: bytes
@@ -109,7 +118,10 @@ def collect(
     started = time.perf_counter()
     announced, order = ranks.on_leader(
         "checking the step",
-        lambda: (run.coordinator.announce(request.step), _names(request) if ranks.size > 1 else None),
+        lambda: (
+            run.coordinator.announce(request.step, look=stage is None),
+            _names(request) if ranks.size > 1 else None,
+        ),
         tuple[Announcement, list[str] | None],
     )
     not_saved = Outcome(Result.NOT_SAVED, request.step, announced.intact)
@@ -198,18 +210,17 @@ def _assign(ranks: Ranks, run: Run, save: Collected) -> _Assigned:
         created = _create(run.coordinator, save, contents.ownership) if contents else None
         everyones = contents.assignments if contents else []
         mine, destination = ranks.scatter(everyones, list[WriteAssignment], created, Destination)
-    not_saved = replace(save.not_saved, size=destination.size)
+    not_saved = replace(save.not_saved, size=destination.size, intact=destination.intact)
     return _Assigned(save.share.assigned(mine), destination, not_saved, contents)
 
 
 def _create(coordinator: Coordinator, save: Collected, ownership: Ownership) -> Destination:
     size = ownership.size_bytes
     folders = {where.partition(":")[0] for where, _, _ in ownership.stored()}
-    with outcome_on_failure(replace(save.not_saved, size=size)):
-        return coordinator.begin(save.step, save.announced.save_id, folders, size, save.reuse_unchanged)
+    return coordinator.begin(save.step, save.announced.save_id, folders, size, save.reuse_unchanged)
 
 
-def _write(ranks: Ranks, run: Run, save: Collected, assigned: _Assigned) -> list[FileEntry]:
+def _write(ranks: Ranks, run: Run, save: Collected, assigned: _Assigned) -> _Files:
     contents, destination = assigned.contents, assigned.destination
     previous = StoredCheckpoint(run.root, *destination.previous) if destination.previous else None
     writer = CheckpointWriter(
@@ -224,7 +235,9 @@ def _write(ranks: Ranks, run: Run, save: Collected, assigned: _Assigned) -> list
     try:
         with source as tensors, ranks.together("writing", assigned.not_saved, on_beat=keep_alive):
             files = writer.write(tensors)
-            return [*files, writer.write_index(contents.index)] if contents else files
+            return _Files(
+                [*files, writer.write_index(contents.index)] if contents else files, writer.with_nan
+            )
     except BaseException:
         # Rank 0 may have cleaned up long ago. It cannot commit, as this rank never reports its files.
         if not ranks.leads:
@@ -233,20 +246,33 @@ def _write(ranks: Ranks, run: Run, save: Collected, assigned: _Assigned) -> list
         raise
 
 
-def _commit(
-    ranks: Ranks, run: Run, save: Collected, files: list[FileEntry], assigned: _Assigned
-) -> Entry | None:
+def _commit(ranks: Ranks, run: Run, save: Collected, files: _Files, assigned: _Assigned) -> Entry | None:
     """Rank 0 gets the new entry. A rank that hears no answer cannot know whether there is one."""
     step, entry = save.step, None
     with ranks.together("committing", assigned.not_saved):
         with outcome_on_failure(None if ranks.leads else Outcome(Result.PERHAPS_SAVED, step)):
-            everyones = ranks.gather(files, list[FileEntry])
+            everyones = ranks.gather(files, _Files)
         if assigned.contents:
-            version = assigned.contents.index.format_version
-            entry = run.coordinator.commit(step, save.metrics, save.plan.format, everyones, version)
+            written = _as_a_whole(save, assigned.contents.index, everyones, ranks.progress)
+            entry = run.coordinator.commit(written)
         with outcome_on_failure(Outcome(Result.SAVED if entry else Result.PERHAPS_SAVED, step)):
             ranks.broadcast(None, None)
     return entry
+
+
+def _as_a_whole(
+    save: Collected, index: Index, everyones: list[_Files], progress: Callable[[], None]
+) -> Written:
+    with_nan = {address for each in everyones for address in each.with_nan}
+    return Written(
+        step=save.step,
+        metrics=save.metrics,
+        format=save.plan.format,
+        version=index.format_version,
+        files=[each.entries for each in everyones],
+        nan_in=trained(index, with_nan) if with_nan else [],
+        same_weights=partial(same_weights, progress=progress),
+    )
 
 
 def _prune(coordinator: Coordinator, entry: Entry, started: float) -> Saved:
@@ -269,5 +295,7 @@ def _unless_swept(ranks: Ranks, run: Run, not_saved: Outcome) -> Iterator[None]:
     try:
         yield
     except StorageError:
-        ranks.on_leader("looking for another job", lambda: run.coordinator.require_intact(), None, not_saved)
+        ranks.on_leader(
+            "looking for another job", lambda: run.coordinator.require_intact(not_saved.step), None, not_saved
+        )
         raise

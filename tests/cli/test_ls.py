@@ -1,6 +1,5 @@
 import math
 import os
-import shutil
 
 import distckpt
 from tests.cli.support import at, begin_save, data_file, make_newer, run_of, save
@@ -42,9 +41,7 @@ def test_ls_json_has_the_documented_shape(cli, tmp_path):
 
 def test_ls_tells_every_condition_apart_and_ignores_the_users_files(cli, tmp_path):
     root = run_of(tmp_path / "run", dict.fromkeys([1, 2, 3, 4, 9], 1.0))
-    shutil.copytree(at(root, 3), tmp_path / "old")
     run_of(root, {3: 1.0, 5: 1.0}, back_to=4)
-    shutil.copytree(tmp_path / "old", at(root, 3))
     data_file(at(root, 1)).unlink()
     make_newer(at(root, 2))
     begin_save(root, 6)

@@ -63,14 +63,17 @@ def test_the_users_own_files_are_never_touched(tmp_path):
     assert [(tmp_path / name).read_text() for name in theirs] == ["mine"] * 6
 
 
-def test_saving_a_step_again_replaces_it_and_inherits_metrics_until_a_load(tmp_path):
-    with CheckpointManager(tmp_path, {"x": {}}) as manager:
+def test_saving_a_step_again_replaces_it_and_inherits_metrics_while_they_still_hold(tmp_path):
+    with CheckpointManager(tmp_path, {"x": (x := {})}) as manager:
         manager.save(500, {"loss": 1, "accuracy": 0.5})
         assert manager.save(500, {"loss": 2}).metrics == {"loss": 2, "accuracy": 0.5}
         assert names(tmp_path) == ["step-00000500.1"]
         manager.resume()
+        assert manager.save(500).metrics == {"loss": 2, "accuracy": 0.5}
+        manager.resume()
+        x["weight"] = 1
         assert manager.save(500).metrics == {}
-        assert names(tmp_path) == ["step-00000500.2"]
+        assert names(tmp_path) == ["step-00000500.3"]
 
 
 @pytest.mark.parametrize("step", [1, 2])
@@ -119,6 +122,8 @@ class RunModel(RuleBasedStateMachine):
         self.root = Path(tempfile.mkdtemp(dir="/dev/shm" if os.path.isdir("/dev/shm") else None))
         self.run = []  # (step, loss, content), in commit order
         self.superseded = self.saves = 0
+        self.spared, self.hidden = set(), []  # contents; spared checkpoints whose step was saved again
+        self.was_finite, self.healthy, self.judged = {}, {}, (False, True)
         self.manager = None
         self.restart()
 
@@ -129,7 +134,9 @@ class RunModel(RuleBasedStateMachine):
         self.state = {"x": {}}
         keep = {"keep_last": self.last, "keep_best": self.best, "keep_every": self.every}
         self.manager = CheckpointManager(self.root, self.state, metric="loss", mode=self.mode, **keep)
-        self.has_loaded, self.base, self.own = False, None, set()
+        self.has_loaded, self.base, self.own, self.loaded = False, None, set(), None
+        if self.run:
+            self.judged = self.was_finite[self.run[-1][2]], self.healthy[self.run[-1][2]]
 
     @rule(ahead=st.sampled_from([1, 1, 1, 2, 0, -1]), loss=losses)
     def save(self, ahead, loss):
@@ -143,16 +150,31 @@ class RunModel(RuleBasedStateMachine):
                 self.manager.save(step)
             return
         self.manager.save(step, {"loss": loss})
+        if self.loaded in self.run + self.hidden and step < self.loaded[0]:
+            self.spared |= {self.loaded[2], *(c for s, _, c in self.run if s == step and c < self.loaded[2])}
         if self.base:
-            kept = self.run.index(self.base) + 1
-            self.superseded += len(self.run) - kept
-            self.run, self.base = self.run[:kept], None
+            earlier = sorted(
+                (each for each in self.run + self.hidden if each[2] <= self.base[2]), key=lambda each: each[2]
+            )
+            self.superseded += len(self.run + self.hidden) - len(earlier)
+            self.keep(earlier)
+            self.base = None
         for old_step, old_loss, content in self.run:
             if old_step == step and content in self.own and loss is None:
                 loss = old_loss
-        self.run = [each for each in self.run if each[0] != step] + [(step, loss, self.saves)]
+        was_finite, _ = self.judged
+        if loss is not None:
+            self.judged = was_finite or math.isfinite(loss), math.isfinite(loss) or not was_finite
+        self.was_finite[self.saves], self.healthy[self.saves] = self.judged
+        self.keep([*self.hidden, *self.run, (step, loss, self.saves)])
         self.own.add(self.saves)
-        self.run = [each for each in self.run if self.stays(each)]
+        self.keep([*self.hidden, *(each for each in self.run if self.stays(each))])
+
+    def keep(self, checkpoints):
+        checkpoints = sorted(checkpoints, key=lambda each: each[2])
+        newest = {each[0]: each for each in checkpoints}
+        self.run = [each for each in checkpoints if newest[each[0]] is each]
+        self.hidden = [each for each in checkpoints if each not in self.run and each[2] in self.spared]
 
     def ranking(self):
         scored = [each for each in self.run if each[1] is not None and not math.isnan(each[1])]
@@ -166,6 +188,8 @@ class RunModel(RuleBasedStateMachine):
             or each in self.ranking()[: self.best or 0]
             or (self.every and each[0] % self.every == 0)
             or each in finite[-1:]
+            or each in [other for other in self.run if self.healthy[other[2]]][-1:]
+            or each[2] in self.spared
         )
 
     @precondition(lambda self: self.run)
@@ -174,7 +198,8 @@ class RunModel(RuleBasedStateMachine):
         self.base = self.run[-1 - back % len(self.run)]
         step = self.manager.load(self.base[0]).step if back else self.manager.resume()
         assert (step, self.state["x"]["content"]) == self.base[::2]
-        self.has_loaded, self.own = True, set()
+        self.has_loaded, self.own, self.loaded = True, set(), self.base
+        self.judged = self.was_finite[self.base[2]], self.healthy[self.base[2]]
 
     @invariant()
     def agrees(self):
@@ -182,7 +207,7 @@ class RunModel(RuleBasedStateMachine):
         for listed in (self.manager.checkpoints(), distckpt.list_checkpoints(self.root)):
             assert repr([(each.step, each.metrics.get("loss")) for each in listed]) == expected
         assert steps(filter(None, [self.manager.best()])) == [each[0] for each in self.ranking()[:1]]
-        assert len(names(self.root)) == len(self.run) + self.superseded
+        assert len(names(self.root)) == len(self.run + self.hidden) + self.superseded
 
     def teardown(self):
         if hasattr(self, "root"):

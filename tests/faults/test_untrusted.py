@@ -162,7 +162,7 @@ def huge_extent(forgery):
 FORGERIES = {
     "a huge shape": (lambda f: layout(f, [2**20, 2**20]), "larger than the files"),
     "a huge extent": (huge_extent, "larger than the files"),
-    "a shape that overflows": (lambda f: layout(f, [2**62, 2**62, 0]), "do not add up"),
+    "a shape that overflows": (lambda f: layout(f, [2**62, 2**62, 0]), "too large"),
     "a negative size": (lambda f: layout(f, [-1]), "malformed"),
     "too many dimensions": (lambda f: layout(f, [1] * 65), "malformed"),
     "a gap": (lambda f: layout(f, [2, 3], [[[0, 0], [1, 3], 0]]), "do not add up"),

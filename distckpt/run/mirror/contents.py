@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from distckpt.errors import CorruptCheckpointError, StepConflictError
 from distckpt.format.stored import StoredCheckpoint
 from distckpt.run import pruning
-from distckpt.run.catalog import Catalog, Condition, Entry
+from distckpt.run.catalog import Catalog, Entry
 from distckpt.run.commit import ONE_JOB, Draft
 from distckpt.run.history import Timeline
 from distckpt.run.mirror.copying import copy_checkpoint
-from distckpt.run.retention import Retention
+from distckpt.run.retention import Retention, newest_healthy
 from distckpt.storage import Storage
 
 logger = logging.getLogger("distckpt")
+
+_MILESTONES_IN_A_TURN = 2
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class MirrorContents:
         """Our copies, by step."""
         self.unfit: dict[str, str] = {}
         """What is wrong with checkpoints that are damaged in the root, by save id."""
+        self._owed: list[str] = []
+        """The save ids that come next, as the last copy of the newest checkpoint passed over them."""
 
     @property
     def entries(self) -> list[Entry]:
@@ -51,22 +55,41 @@ class MirrorContents:
             if entry.save_id not in goal.known and entry.sequence > goal.floor:
                 raise StepConflictError(f"another job has saved {entry.url}. {ONE_JOB}")
 
-    def wanted(self, goal: Goal, excluded: Collection[str]) -> Entry | None:
-        """The newest checkpoint that the mirror lacks and retention would keep."""
+    def wanted(self, goal: Goal, excluded: Collection[str], *, in_a_hurry: bool) -> Entry | None:
+        """The next to copy, of those that the mirror lacks and retention would keep.
+
+        A slow mirror always lacks the newest. So that one takes turns with those that are meant to last,
+        except that it comes first while the job is waiting.
+        """
         gone = {*excluded, *self.unfit}
         local = [each for each in goal.local.loadable if each.save_id not in gone]
-        live = Timeline([*self.entries, *local], goal.local.lineage).live
-        expired = set(self._retention.expired(live))
-        lacking = (each for each in reversed(live) if each.storage is not self._catalog.storage)
-        return next((each for each in lacking if each not in expired), None)
+        timeline, retention = Timeline([*self.entries, *local], goal.local.lineage), self._retention
+        live, expired = timeline.live, set(timeline.expired(retention))
+        lacking = {
+            each.save_id: each
+            for each in live
+            if each.storage is not self._catalog.storage and each not in expired
+        }
+        self._owed = [save_id for save_id in self._owed if save_id in lacking]
+        if self._owed and not (in_a_hurry and live[-1].save_id in lacking):
+            return lacking[self._owed.pop(0)]
+        if not lacking:
+            return None
+        _, newest = lacking.popitem()
+        milestones = [each for each in lacking.values() if retention.is_milestone(each)]
+        best = [
+            each for each in retention.ranked(live)[: retention.keep_best or 1] if each.save_id in lacking
+        ]
+        lasting = [*milestones[:_MILESTONES_IN_A_TURN], *best[:1], newest_healthy(live)]
+        self._owed = [each.save_id for each in lasting if each]
+        return newest
 
     def fetch(self, entry: Entry, goal: Goal, progress: Callable[[], None]) -> None:
         assert entry.manifest is not None
         catalog = self._catalog
         # Not the name of an unfinished copy: its writer may be alive, and uses the same file names.
         there = catalog.entries.get(entry.name)
-        empty = there is None or (there.condition is Condition.INCOMPLETE and not there.markers)
-        name = entry.name if empty and entry.name not in catalog.files else catalog.free_name(entry.step)
+        name = entry.name if there is None or there.is_empty else catalog.free_name(entry.step)
         # Such copies may be taking up the space. Their markers bear sequences that the root has committed.
         pruning.remove(catalog, pruning.abandoned(catalog, goal.local.newest_sequence))
         # Under the checkpoint's own id, a draft would take another manager's copy for its own.
@@ -76,6 +99,8 @@ class MirrorContents:
                 StoredCheckpoint(self._root, entry.name, entry.manifest), draft, progress
             )
         except CorruptCheckpointError as error:
+            if not self._root.walk(entry.name):
+                return  # it has been taken away, and is copied if it comes back
             self.unfit[entry.save_id] = str(error)
             logger.warning("step %d is damaged, and is not mirrored: %s", entry.step, error)
         else:

@@ -24,7 +24,7 @@ class _Stopped(Exception):
 class Mirror:
     def __init__(self, root: Storage, view: MirrorView, retention: Retention, timeout: float) -> None:
         """What the thread sees and copies shows in `view`."""
-        self._view, self._deadline = view, Deadline(timeout)
+        self._root, self._view, self._deadline = root, view, Deadline(timeout)
         # Damage that a load finds counts in the thread at once, even in the middle of a copy.
         catalog = Catalog(view.catalog.storage.reporting_to(self._progress), view.catalog.failed_checksums)
         self._url = catalog.storage.url()
@@ -37,6 +37,7 @@ class Mirror:
         self._error: Exception | None = None
         self._copying: str | None = None
         self._deleted: set[str] = set()
+        self._awaited: Goal | None = None
         self._reported: Goal | None = None
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="distckpt-mirror", daemon=True)
@@ -61,6 +62,7 @@ class Mirror:
         """Wait until the goal is reached, and raise if its newest checkpoint did not arrive."""
         if (goal := self._goal) is None:
             return
+        self._awaited = goal
         error = self._wait_for(goal, progress)
         self._reported = goal
         if not goal.local.live or self._has(newest := goal.local.live[-1]):
@@ -68,6 +70,8 @@ class Mirror:
         missed = f"step {newest.step} did not reach the mirror {self._url}"
         if damage := self._contents.unfit.get(newest.save_id):
             raise CorruptCheckpointError(f"{missed}, as it is damaged: {damage}\nSave it again.")
+        if not self._root.walk(newest.name):
+            raise StorageError(f"{missed}, as {newest.url} has been removed.\nSave it again.")
         kind = StepConflictError if isinstance(error, StepConflictError) else StorageError
         raise kind(
             f"{missed}: {error or 'the mirror has a history that supersedes it.'}\n"
@@ -145,7 +149,7 @@ class Mirror:
         self._view.update(contents.entries)
         with self._changed:
             goal = self._goal or goal
-            wanted = contents.wanted(goal, self._deleted | copied)
+            wanted = contents.wanted(goal, self._deleted | copied, in_a_hurry=goal is self._awaited)
             self._copying = wanted.save_id if wanted else None
         if wanted is not None:
             contents.fetch(wanted, goal, self._progress)
