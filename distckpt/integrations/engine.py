@@ -98,26 +98,36 @@ class Engine(ExitStack):
         """The path's URL if it is a checkpoint or a root of ours, and None if it is the trainer's own."""
 
         def look(_: Ranks) -> str | None:
-            storage = open_directory(path, self.options.get("storage_options"))
+            storage = open_directory(
+                path, self.options.get("storage_options") if "://" in str(path) else None
+            )
+            if storage.blocking_file() is not None:
+                return None
             has_steps = any(step_of(name) is not None for name in storage.listing().directories)
             return storage.url() if has_steps or is_checkpoint_directory(storage) else None
 
         return self.on_leader("looking at the path to resume from", look)
 
-    def resume(self, url: str | None) -> None:
-        """Load `url`, or the run's newest good checkpoint. The random state waits for `release_rng`."""
-        if url is None:
+    def resume(self, which: str | None) -> None:
+        """`load` all, or else the run's newest good checkpoint. The random state waits for `release_rng`."""
+        if which is None:
             self.manager.resume(**self._resuming)
-        elif own := [each for each in self.manager.checkpoints() if each.path == url]:
-            self.manager.load(own[0], strict=self._resuming.get("strict", True))
-        else:
-            self.load(url)
+        elif not self.load(which):
             self.take_over_root()
         self._held_rng.enter_context(rng.preserved(devices=True))
 
-    def load(self, url: str, only: list[str] | None = None) -> None:
-        shared = {name: self.options[name] for name in _OF_LOAD if name in self.options}
-        functions.load(url, self._state, only=only, strict=self._resuming.get("strict", True), **shared)
+    def load(self, which: str, only: list[str] | None = None) -> bool:
+        """Load "latest", "best" or a URL. Returns whether it is one of the run's own checkpoints."""
+        strict = self._resuming.get("strict", True)
+        own = {"latest": "latest", "best": "best"} | {
+            each.path: each.step for each in self.manager.checkpoints()
+        }
+        if which in own:
+            self.manager.load(own[which], only=only, strict=strict)
+        else:
+            shared = {name: self.options[name] for name in _OF_LOAD if name in self.options}
+            functions.load(which, self._state, only=only, strict=strict, **shared)
+        return which in own
 
     def take_over_root(self) -> None:
         """For a run that starts elsewhere: only after a load may a manager save below the root's steps."""

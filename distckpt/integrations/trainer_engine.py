@@ -395,9 +395,7 @@ class Run:
 
     def _load_best(self, plain: Method) -> None:
         engine, state = self._engine, self._trainer.state
-        if self._best():
-            engine.manager.load(state.best_global_step, only=["model"])
-        elif url := engine.ours(state.best_model_checkpoint):
+        if url := self._best() or engine.ours(state.best_model_checkpoint):
             engine.load(url, only=["model"])
         else:
             plain()

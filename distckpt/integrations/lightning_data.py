@@ -1,0 +1,202 @@
+"""Where Lightning's training loaders stand, and the way back to there.
+
+A mark holds all that decides the next batches: the random state, and the loaders' generators and states.
+A position is a mark and the number of batches taken since. A loader that has a state gives a mark at any
+time; for any other the mark is the epoch's start, and the batches since then are read again.
+"""
+
+import copy
+import logging
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler, IterableDataset, SequentialSampler
+
+from distckpt.errors import StateMismatchError
+from distckpt.state.loaders import torchdata
+from distckpt.state.loaders.resumable import ResumableLoader
+from distckpt.state.rng import host_state, set_host_state
+from distckpt.state.torch_private import imported
+
+logger = logging.getLogger("distckpt")
+
+Mark = dict[str, Any]
+
+
+class DataPosition:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._loop = trainer, trainer.fit_loop
+        self._mark: Mark = {}
+        self._fetched_before = 0
+        """What Lightning adds to its count of batches in a resumed epoch."""
+
+    def note_setup(self) -> None:
+        """Just before Lightning makes the first iterator of new loaders."""
+        self._mark = self._take_mark(mid_epoch=False) | {"first": True}
+
+    def begin_epoch(self, plain: Any, fetcher: Any) -> None:
+        """`plain` makes a new iterator, unless the first one is still unused."""
+        mark, iterator = self._take_mark(mid_epoch=False), self._loop._combined_loader._iterator
+        plain(fetcher)
+        if self._loop._combined_loader._iterator is not iterator:
+            self._mark = mark
+        self._mark["rng_at_first_batch"] = host_state()  # a sampler draws its seed only then
+        self._fetched_before = self._loop.epoch_loop.batch_progress.current.ready
+
+    def before_batch(self) -> None:
+        # Lightning reads one batch ahead of a loader without a length, so a mark after the step is too late.
+        if self._loop._data_fetcher.length is None and self._has_state():
+            self._mark = self._take_mark(mid_epoch=True)
+
+    def end_epoch(self) -> None:
+        """Lightning takes an epoch's batches by count, which leaves a `ResumableLoader` in that epoch."""
+        taken = self._loop.epoch_loop.batch_progress.current.ready
+        for loader in self._loaders():
+            if (
+                isinstance(loader, ResumableLoader)
+                and taken == len(loader)
+                and loader.state_dict()["position"]
+            ):
+                for _ in loader:
+                    pass
+
+    def state_dict(self, mid_epoch: bool) -> dict[str, Any]:
+        fetcher = self._loop._data_fetcher
+        fetched = fetcher.fetched - len(getattr(fetcher, "batches", ()))
+        if not mid_epoch:
+            mark, since = self._take_mark(mid_epoch=False), 0
+        elif self._has_state():
+            mark, since = self._mark if fetcher.length is None else self._take_mark(mid_epoch=True), 0
+        else:
+            mark, since = self._mark, fetched - self._fetched_before
+        return {"mark": mark, "since": since, "fetched": fetched, **self._layout()}
+
+    def return_between_epochs(self, saved: dict[str, Any]) -> None:
+        self._apply(saved["mark"] if self.fits(saved) else self._portable(saved["mark"]))
+
+    def return_mid_epoch(self, saved: dict[str, Any]) -> None:
+        fetcher = self._loop._data_fetcher
+        mark, since, fetched = (
+            (saved["mark"], saved["since"], saved["fetched"]) if self.fits(saved) else self._rescaled(saved)
+        )
+        if mark.get("first"):  # persistent workers draw a seed only when they start
+            self._loop._combined_loader.reset()
+        self._apply(mark)
+        set_host_state(mark["rng"])
+        iter(fetcher)
+        set_host_state(mark.get("rng_at_first_batch") or host_state())
+        # A training_step that takes `dataloader_iter` draws its batches from what the fetcher gives.
+        batches = fetcher if hasattr(fetcher, "batches") else next(fetcher)
+        for count in range(since):
+            if next(batches, None) is None:
+                raise StateMismatchError(
+                    f"the training loader was saved after {since} batches of its epoch, but has only "
+                    f"{count}. Restore the data, or resume from a checkpoint at the end of an epoch."
+                )
+        self._mark, self._fetched_before = mark, fetched - since
+        fetcher.fetched += self._fetched_before
+
+    def fits(self, saved: dict[str, Any]) -> bool:
+        return all(saved[name] == value for name, value in self._layout().items())
+
+    def _rescaled(self, saved: dict[str, Any]) -> tuple[Mark, int, int]:
+        """On a new number of ranks, or with a new batch size: the same share of the epoch is done."""
+        trainer, loader = self._trainer, self._loaders()[0]
+        mark, progress = self._portable(saved["mark"]), self._loop.epoch_loop.batch_progress
+        length, old = self._layout()["batches"], saved["batches"]
+        if self._has_state() and (state := mark["loaders"][0]):
+            left = -((state["position"] - state["length"]) // (loader.batch_size * trainer.world_size))
+            done, since = max(len(loader) - left, 0), 0
+        else:
+            done = progress.current.ready * length // old if length and old else progress.current.ready
+            done = since = done - done % trainer.accumulate_grad_batches
+            logger.warning(
+                "the number of ranks or of batches has changed, so this epoch goes on from batch %d, and "
+                "some samples may be repeated or left out. distckpt.ResumableLoader avoids that.",
+                done,
+            )
+        progress.current.reset()
+        progress.current.increment_by(done)
+        return mark, since, done
+
+    def _portable(self, mark: Mark) -> Mark:
+        """What of a mark means the same on another layout."""
+        loaders = self._loaders()
+        states = mark["loaders"] if len(mark["loaders"]) == len(loaders) else [None] * len(loaders)
+        kept = [
+            state if isinstance(loader, ResumableLoader) else None
+            for loader, state in zip(loaders, states, strict=True)
+        ]
+        if any(new is not old for new, old in zip(kept, states, strict=True)):
+            logger.warning(
+                "the number of ranks or of batches has changed, so a loader's state is not restored."
+            )
+        generators = [each.get_state() for each in self._generators()]
+        return {"rng": host_state(), "generators": generators, "loaders": kept}
+
+    def _layout(self) -> dict[str, Any]:
+        return {
+            "world_size": self._trainer.world_size,
+            "batches": self._loop._data_fetcher.length,
+            "stateful": list(map(_is_stateful, self._loaders())),
+            "generators": len(self._generators()),
+        }
+
+    def _take_mark(self, mid_epoch: bool) -> Mark:
+        return {
+            "rng": host_state(),
+            "generators": [each.get_state() for each in self._generators()],
+            "loaders": [copy.deepcopy(_state_of(each, mid_epoch)) for each in self._loaders()],
+        }
+
+    def _apply(self, mark: Mark) -> None:
+        for generator, state in zip(self._generators(), mark["generators"], strict=True):
+            generator.set_state(state)
+        for loader, state in zip(self._loaders(), copy.deepcopy(mark["loaders"]), strict=True):
+            if state is None:
+                continue
+            if not _is_torchdata(loader):
+                loader.load_state_dict(state)
+            elif misfits := torchdata.misfits(loader, state):
+                raise StateMismatchError(f"the training loader does not fit its saved position: {misfits}")
+            else:
+                torchdata.set_position(loader, state)
+
+    def _loaders(self) -> list[Any]:
+        return list(self._loop._combined_loader.flattened)
+
+    def _has_state(self) -> bool:
+        """With several loaders, Lightning keeps a part of the position to itself."""
+        return list(map(_is_stateful, self._loaders())) == [True]
+
+    def _generators(self) -> list[torch.Generator]:
+        sources = self._loaders()
+        for source in sources:
+            for name in ("batch_sampler", "sampler", "_sampler", "dataset", "generator"):
+                inner = getattr(source, "__dict__", {}).get(name)
+                if inner is not None and not any(inner is each for each in sources):
+                    sources.append(inner)
+        return [each for each in sources if isinstance(each, torch.Generator)]
+
+
+def _is_stateful(loader: Any) -> bool:
+    if _is_torchdata(loader) and not isinstance(loader.dataset, IterableDataset):
+        # Its state lacks the order of any other sampler, such as the wrapper that Lightning adds for DDP.
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        kind = type(sampler)
+        known = kind in (SequentialSampler, DistributedSampler) or kind.__module__.startswith("torchdata.")
+        return known or _is_stateful(sampler)
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def _is_torchdata(loader: Any) -> bool:
+    return isinstance(loader, imported("torchdata.stateful_dataloader", "StatefulDataLoader"))
+
+
+def _state_of(loader: Any, mid_epoch: bool) -> Any:
+    if not _is_torchdata(loader):
+        return loader.state_dict() if _is_stateful(loader) else None
+    # Between epochs its state is the end of the last one, and loading that would give an empty epoch.
+    return (
+        torchdata.get_position(loader) if mid_epoch or isinstance(loader.dataset, IterableDataset) else None
+    )

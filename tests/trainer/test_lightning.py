@@ -1,0 +1,175 @@
+"""`attach` on Lightning's Trainer. The oracle is a Trainer that was neither attached nor stopped."""
+
+import shutil
+import time
+from signal import SIGKILL, SIGTERM
+
+import pytest
+import torch
+
+import distckpt
+from tests.support.ranks import run_alone, run_ranks
+from tests.support.servers import s3  # noqa: F401
+from tests.trainer.lit import ROWS, assert_same, attach, attempt, classes, fit, make_trainer, on, pl
+
+RANKED = {"monitor": "val_loss"}
+
+
+def saved(root, **options):
+    return [each.step for each in distckpt.list_checkpoints(root, **options)]
+
+
+def preempt(count, root, step, options=None, **arguments):
+    for each in attempt(count, root, options or {}, stop=(step, SIGTERM), **arguments):
+        assert isinstance(each.error, distckpt.Preempted), each.trace
+        assert each.error.step == step
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+def test_a_killed_run_goes_on_from_its_mirror_on_an_empty_disk(tmp_path, s3, sharded):  # noqa: F811
+    options = {"async_save": True, "mirror": s3.url, "storage_options": s3.options}
+    arguments = {"saver": {"every_n_train_steps": 2}, "sharded": sharded, "loader": "torchdata"}
+
+    def mirrored():
+        while 4 not in saved(s3.url, storage_options=s3.options):
+            time.sleep(0.05)
+
+    killed = attempt(2, tmp_path / "a", options, stop=(6, SIGKILL, mirrored), **arguments)
+    assert [each.exitcode for each in killed] == [-SIGKILL] * 2, killed[0].trace
+    shutil.rmtree(tmp_path / "a")
+    resumed = on(2, tmp_path / "a", options, **arguments)
+    assert resumed["trained"] == [5, 6, 7, 8, 9]
+    assert_same(resumed, on(2, tmp_path / "whole", **arguments))
+    assert saved(s3.url, storage_options=s3.options) == [9]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"loader": "plain"},
+        {"loader": "plain", "max_steps": 17, "val_check_interval": 4, "enable_progress_bar": True},
+        {"loader": "torchdata", "reload_dataloaders_every_n_epochs": 1},
+        {"loader": "torchdata", "package": "pytorch_lightning"},
+        {"loader": "stream"},
+    ],
+    ids=str,
+)
+def test_sigterm_at_any_step_saves_and_the_run_ends_as_if_it_never_came(tmp_path, arguments):
+    pytest.importorskip(arguments.get("package", "lightning"))
+    for step in (2, 3, 6, 8):
+        preempt(1, tmp_path / "a", step, **arguments)
+    resumed = on(1, tmp_path / "a", {}, **arguments)
+    assert resumed["trained"][0] == 9
+    assert_same(resumed, on(1, tmp_path / "whole", **arguments))
+    assert on(1, tmp_path / "a", {}, **arguments)["trained"] == []
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+def test_a_save_in_the_middle_of_accumulation_keeps_the_gradients(tmp_path, sharded):
+    arguments = {"val_check_interval": 3, "saver": RANKED, "sharded": sharded, "max_epochs": 2}
+    attempt(2, tmp_path / "a", {}, stop=(2, SIGKILL, lambda: None), **arguments)
+    resumed = on(2, tmp_path / "a", {}, **arguments)
+    assert len(resumed["seen"]) == 18
+    assert_same(resumed, on(2, tmp_path / "whole", **arguments))
+
+
+def test_a_run_that_max_steps_stopped_can_be_made_longer(tmp_path):
+    on(1, tmp_path / "a", {}, max_steps=8)
+    assert_same(on(1, tmp_path / "a", {}, max_steps=14), on(1, tmp_path / "whole", max_steps=14))
+
+
+@pytest.mark.parametrize(("loader", "sharded"), [("resumable", True), ("plain", False)])
+def test_a_run_on_two_ranks_finishes_its_epoch_on_one(tmp_path, loader, sharded):
+    def first(_):
+        seen = []
+
+        class Note(pl.Callback):
+            def on_train_batch_start(self, trainer, module, batch, index):
+                seen.extend(batch[:, 0].tolist())
+
+        with pytest.raises(distckpt.Preempted):
+            fit(tmp_path, {}, stop=(2, SIGTERM), loader=loader, sharded=sharded, callbacks=[Note()])
+        return seen
+
+    before = [each for seen in run_ranks(2, first) for each in seen]
+    resumed = on(1, tmp_path, {}, loader=loader, max_epochs=2)
+    assert resumed["trained"] == list(range(3, 11))
+    assert {int(each["step"]) for each in distckpt.read(tmp_path)["optimizer"]["state"].values()} == {10}
+    if loader == "resumable":
+        assert sorted(before + resumed["seen"]) == sorted(ROWS[:, 0].tolist() * 2)
+
+
+def test_logged_metrics_rank_checkpoints_and_early_stopping_outlives_a_restart(tmp_path):
+    def best_loss(trainer, module):
+        return trainer.validate(module, datamodule=trainer.datamodule, ckpt_path="best", verbose=False)
+
+    def arguments():
+        stopping = pl.callbacks.EarlyStopping("val_loss", patience=2)
+        return {"saver": RANKED, "callbacks": [stopping], "max_epochs": 9, "then": best_loss}
+
+    expected = on(1, tmp_path / "whole", **arguments())
+    assert expected["trained"][-1] == 18
+    preempt(1, tmp_path / "a", 14, {"async_save": True}, **arguments())
+    for trained in ([15, 16, 17, 18], []):
+        resumed = on(1, tmp_path / "a", {"async_save": True}, **arguments())
+        assert (resumed["trained"], resumed["then"]) == (trained, expected["then"])
+        assert_same(resumed, expected)
+    best, last = distckpt.list_checkpoints(tmp_path / "a")
+    assert (best.step, last.step, best.path) == (6, 18, resumed["best"])
+    assert best.metrics["val_loss"] == expected["then"][0]["val_loss"]
+
+
+def test_a_run_begun_without_us_goes_on_from_its_own_checkpoint(tmp_path):
+    def logged(folder):
+        return {"logger": pl.loggers.CSVLogger(tmp_path / folder), "saver": RANKED}
+
+    own = on(1, tmp_path / "a", max_epochs=1, **logged("a"))["best"]
+    expected = on(1, tmp_path / "stock", ckpt_path=own, **logged("stock"))
+    preempt(1, tmp_path / "a", 14, **logged("a"))
+    assert_same(on(1, tmp_path / "a", {}, **logged("a")), expected)
+
+
+def test_a_given_path_wins_and_save_every_replaces_the_schedule(tmp_path):
+    options = {"save_every": 5, "keep_last": 9}
+    whole = on(1, tmp_path / "a", options)
+    assert saved(tmp_path / "a") == [5, 10, 15, 18]
+    for output in ("b", "a"):
+        resumed = on(1, tmp_path / output, options, ckpt_path=tmp_path / "a" / "step-00000010")
+        assert resumed["trained"][0] == 11
+        assert_same(resumed, whole)
+
+
+def test_what_cannot_be_served_is_refused_by_attach(tmp_path):
+    def run():
+        saver = pl.callbacks.ModelCheckpoint
+        deepspeed = make_trainer(tmp_path)
+        deepspeed.strategy.__class__ = pl.strategies.DeepSpeedStrategy
+        for trainer, advice in [
+            (deepspeed, "DeepSpeed.*'fsdp'"),
+            (make_trainer(tmp_path, [pl.callbacks.StochasticWeightAveraging(0.1)]), "own checkpoints"),
+            (make_trainer(tmp_path, [pl.callbacks.LearningRateFinder()]), "Tuner"),
+            (make_trainer(tmp_path, [saver(monitor="a"), saver(monitor="b")]), "save_weights_only=True"),
+        ]:
+            with pytest.raises(ValueError, match=advice):
+                attach(trainer)
+        attach(make_trainer(tmp_path, [saver(monitor="a"), saver(monitor="b", save_weights_only=True)]))
+        type(deepspeed.fit_loop.epoch_loop).advance = lambda self: None
+        with pytest.raises(distckpt.CheckpointError, match=r"advance\(data_fetcher\) has changed"):
+            attach(make_trainer(tmp_path))
+
+    run_alone(run)
+
+
+def test_the_tuner_neither_resumes_nor_saves(tmp_path):
+    def run():
+        Module, Data, _ = classes(pl)
+        trainer, module = make_trainer(tmp_path), Module()
+        module.lr = 0.1
+        module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), module.lr)
+        attach(trainer)
+        pl.tuner.Tuner(trainer).lr_find(module, datamodule=Data("plain"), num_training=3)
+        assert saved(tmp_path) == []
+        trainer.fit(module, datamodule=Data("plain"))
+
+    run_alone(run)
+    assert saved(tmp_path) == [18]
