@@ -61,7 +61,8 @@ class Timeline:
         """Committed directories that may go because their step has been saved again."""
         if len(self.live) == len(self.loadable):
             return []
-        staying = self.spared | {each.save_id for each in self.live}
+        healthy = newest_healthy(self.loadable)
+        staying = self.spared | {each.save_id for each in (*self.live, healthy) if each}
         return [each for each in self.loadable if each.save_id not in staying]
 
     def health_of(self, entry: Entry) -> Health:
@@ -69,9 +70,11 @@ class Timeline:
 
     def way_back(self) -> str:
         """What to do about a checkpoint that is not healthy."""
-        if (healthy := newest_healthy(self.live)) is None:
+        if (healthy := newest_healthy(self.loadable)) is None:
             return "No checkpoint is healthy."
-        return f"The newest healthy checkpoint is step {healthy.step}: load({healthy.step}) goes back to it."
+        is_live = any(each.save_id == healthy.save_id for each in self.live)
+        call = f"load({healthy.step})" if is_live else f"distckpt.load({healthy.url!r}, state)"
+        return f"The newest healthy checkpoint is step {healthy.step}: {call} goes back to it."
 
     def statuses(self) -> dict[str, str]:
         """By name: ok, superseded, replaced, incomplete, damaged or newer."""

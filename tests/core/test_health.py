@@ -94,3 +94,13 @@ def test_a_metric_counts_once_it_has_been_finite_and_by_its_last_value(tmp_path,
             manager.resume()
             manager.save(step, metrics)
     assert steps(manager.checkpoints()) == kept
+
+
+def test_the_only_healthy_checkpoint_is_not_replaced_away(tmp_path, caplog):
+    with CheckpointManager(tmp_path, {"weights": (weights := torch.ones(2))}, keep_last=1) as manager:
+        healthy = manager.save(1).path
+        weights[0] = nan
+        manager.save(1)
+        assert f"distckpt.load({healthy!r}, state) goes back" in caplog.text
+        manager.save(2)
+        assert manager.load(1).path == healthy and weights.tolist() == [1, 1]

@@ -122,7 +122,7 @@ class RunModel(RuleBasedStateMachine):
         self.root = Path(tempfile.mkdtemp(dir="/dev/shm" if os.path.isdir("/dev/shm") else None))
         self.run = []  # (step, loss, content), in commit order
         self.superseded = self.saves = 0
-        self.spared, self.hidden = set(), []  # contents; spared checkpoints whose step was saved again
+        self.spared, self.hidden = set(), []  # contents; what stays though its step was saved again
         self.was_finite, self.healthy, self.judged = {}, {}, (False, True)
         self.manager = None
         self.restart()
@@ -174,7 +174,8 @@ class RunModel(RuleBasedStateMachine):
         checkpoints = sorted(checkpoints, key=lambda each: each[2])
         newest = {each[0]: each for each in checkpoints}
         self.run = [each for each in checkpoints if newest[each[0]] is each]
-        self.hidden = [each for each in checkpoints if each not in self.run and each[2] in self.spared]
+        staying = self.spared | set([each[2] for each in checkpoints if self.healthy[each[2]]][-1:])
+        self.hidden = [each for each in checkpoints if each not in self.run and each[2] in staying]
 
     def ranking(self):
         scored = [each for each in self.run if each[1] is not None and not math.isnan(each[1])]

@@ -1,0 +1,81 @@
+"""What a run must still have, and what a resume must give. It knows nothing of sequences or manifests."""
+
+import random
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What stays the same over a run's lives. A step's loss and health depend on the step alone."""
+
+    seed: str
+    mirrored: bool
+    keep: dict
+
+    @classmethod
+    def draw(cls, seed):
+        dice = random.Random(seed)
+        counts = {"keep_last": [None, 1, 1, 2], "keep_best": [None, 1, 2], "keep_every": [None, None, 7]}
+        return cls(seed, dice.random() < 0.6, {name: dice.choice(each) for name, each in counts.items()})
+
+    def metrics(self, step):
+        dice = random.Random(f"{self.seed} loss {step}")
+        return {"loss": dice.random()} if dice.random() < 0.7 else {}
+
+    def diverged(self, step):
+        return random.Random(f"{self.seed} nan {step // 4}").random() < 0.25
+
+
+@dataclass(frozen=True)
+class Save:
+    version: int
+    """Rises with every save that is begun."""
+    step: int
+    parent: int
+    """The version that the state was last loaded from or saved as; 0 in a new run."""
+
+
+@dataclass
+class Model:
+    plan: Plan
+    saves: dict = field(default_factory=dict)
+    spared: set = field(default_factory=set)
+    may_go: set = field(default_factory=set)
+    """The versions that retention has let go of."""
+
+    def ancestry(self, version):
+        """Oldest first. What a rollback has left behind is not in it, and so never comes to `may_go`."""
+        line = []
+        while version:
+            line.append(self.saves[version])
+            version = line[-1].parent
+        return line[::-1]
+
+    def commit(self, save, loaded):
+        self.saves[save.version] = save
+        line = self.ancestry(save.version)
+        if loaded and save.step < self.saves[loaded].step and loaded not in self.may_go:
+            self.spared.add(loaded)
+            self.spared.update(
+                [each.version for each in self.ancestry(loaded) if each.step == save.step][-1:]
+            )
+        self.may_go |= {each.version for each in line} - self.kept(line) - self.spared
+
+    def kept(self, line):
+        plan, newest = self.plan, {each.step: each for each in line}
+        line = [each for each in line if newest[each.step] is each]
+        last, best, every = (plan.keep[name] for name in ("keep_last", "keep_best", "keep_every"))
+        if last or best or every:
+            scored = [each for each in line if plan.metrics(each.step)]
+            line = [
+                *line[-(last or 1) :],
+                *sorted(scored, key=lambda each: plan.metrics(each.step)["loss"])[: best or 0],
+                *(each for each in line if every and each.step % every == 0),
+                *scored[-1:],
+                *[each for each in line if not plan.diverged(each.step)][-1:],
+            ]
+        return {each.version for each in line}
+
+    def require_kept(self, place, had, has):
+        lost = had - has - self.may_go
+        assert not lost, f"the {place} has lost {[self.saves[version] for version in sorted(lost)]}"
