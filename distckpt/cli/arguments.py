@@ -1,11 +1,12 @@
 """From arguments to checkpoints, and how every command describes one."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from distckpt.cli.terminal import Styled, UsageError, json_number
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, CorruptCheckpointError
-from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory
+from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, step_of
 from distckpt.storage import Storage, open_directory
 
 _STYLES = {"ok": "green", "damaged": "bold red", "incomplete": "yellow", "newer": "yellow"}
@@ -32,6 +33,19 @@ def source(path: str) -> Storage:
             f"{storage.url()} is not complete. Give its root to get the newest checkpoint that is."
         )
     return storage
+
+
+def is_trainers(storage: Storage) -> bool:
+    """Whether it is a Trainer's output directory with no checkpoint of ours, or a sealed folder in one.
+
+    The modules that know those folders import torch, so their names are spelled out here.
+    """
+    listing = storage.listing()
+    if any(step_of(name) is not None for name in listing.directories):
+        return False
+    return "distckpt-seal.json" in listing.files or any(
+        re.fullmatch(r"checkpoint-(0|[1-9][0-9]{0,17})", name) for name in listing.directories
+    )
 
 
 def which(storage: Storage, step: str | None) -> int | str:

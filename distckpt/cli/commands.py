@@ -84,15 +84,15 @@ def _parser() -> ArgumentParser:
 
     export = command(
         "export",
-        "Write the model as safetensors, .pt, Hugging Face or DCP.",
+        "Write the model as safetensors, .pt, .ckpt, Hugging Face or DCP.",
         path=_PATH,
-        out="NAME.safetensors, NAME.pt, or a folder.",
+        out="NAME.safetensors, NAME.pt, NAME.ckpt, or a folder.",
     )
     _step(export)
     _items(export, "The item, if not the model. For dcp, it may be repeated.")
     export.add_argument(
         "--format",
-        choices=["safetensors", "pt", "hf", "dcp"],
+        choices=["safetensors", "pt", "ckpt", "hf", "dcp"],
         help="By default it follows from OUT, and a folder is hf (Hugging Face).",
     )
     export.add_argument(

@@ -25,6 +25,7 @@ def export(
     as_json: bool,
 ) -> int:
     storage, dtype = arguments.source(path), _dtype_name(dtype)
+    origin: dict[str, str] = {}
 
     def write(entry: Entry) -> None:
         names = arguments.chosen_items(items, entry.open().index.items) if items else []
@@ -42,7 +43,7 @@ def export(
                 progress=progress,
             )
         if as_json:
-            terminal.as_json({"source": arguments.brief(entry)} | asdict(report))
+            terminal.as_json({"source": arguments.brief(entry) | origin} | asdict(report))
             return
         files = counted(len(report.files), "file")
         terminal.say(
@@ -52,7 +53,15 @@ def export(
         for note in report.notes:
             terminal.say(note)
 
-    with_checkpoint(storage, arguments.which(storage, step), write)
+    if not arguments.is_trainers(storage):
+        with_checkpoint(storage, arguments.which(storage, step), write)
+    else:
+        from distckpt.cli import sealed
+
+        folder = sealed.choose(storage, step)
+        origin["path"] = folder.source.url()
+        with sealed.imported(folder, out, items or (None if format == "dcp" else []), allow_pickle) as root:
+            with_checkpoint(root, "latest", write)
     return Status.OK
 
 

@@ -23,6 +23,11 @@ Row = dict[str, Any]
 
 def run(path: str, step: str | None, wanted: Sequence[str], as_json: bool) -> int:
     storage = arguments.source(path)
+    if arguments.is_trainers(storage):
+        from distckpt.cli import sealed
+
+        sealed.inspect(storage, step, wanted, as_json)
+        return Status.OK
     entry, items = with_checkpoint(storage, arguments.which(storage, step), partial(_read, wanted))
     if as_json:
         terminal.as_json(arguments.facts(entry) | {"items": items})

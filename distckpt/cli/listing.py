@@ -15,6 +15,11 @@ _MOST_METRICS = 4
 
 def run(root: str, as_json: bool) -> int:
     storage = arguments.directory(root)
+    if arguments.is_trainers(storage):
+        from distckpt.cli import sealed
+
+        sealed.ls(storage, as_json)
+        return Status.OK
     alone = is_checkpoint_directory(storage)
     timeline = Timeline([examine(storage, "")]) if alone else survey(storage)
     entries, statuses = arguments.in_order(timeline.entries), timeline.statuses()

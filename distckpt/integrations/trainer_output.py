@@ -131,7 +131,14 @@ class Output:
             )
         return {path: size for path, size in source.sizes.items() if _belongs(path)}
 
-    def seal(self, step: int, metrics: dict[str, float], world_size: int, files: list[FileEntry]) -> None:
+    def seal(
+        self,
+        step: int,
+        metrics: dict[str, float],
+        world_size: int,
+        files: list[FileEntry],
+        retention: Retention,
+    ) -> None:
         storage, name = self._storage, folder_name(step)
         self._diverge(step)
         # The Trainer may have written into an old folder, whose markers would condemn the new one.
@@ -146,6 +153,8 @@ class Output:
                 world_size=world_size,
                 metrics=storable_metrics(metrics),
                 files=sorted(files, key=lambda file: file.path),
+                metric=retention.metric,
+                mode=retention.mode,
             )
         )
         storage.publish(f"{name}/{SEAL}", lambda: [data], len(data))

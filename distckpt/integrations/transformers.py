@@ -197,9 +197,8 @@ class _Run:
             with ranks.together("sealing"):
                 shares = ranks.gather(self._entries(step, share), list[FileEntry])
                 if ranks.leads:
-                    self._output.seal(
-                        step, evaluated(state.log_history, step), ranks.size, list(chain(*shares))
-                    )
+                    metrics = evaluated(state.log_history, step)
+                    self._output.seal(step, metrics, ranks.size, list(chain(*shares)), self._retention)
             with ranks.checking_arguments():
                 if ranks.leads:
                     self._check_metric(state)

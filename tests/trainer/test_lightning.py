@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import distckpt
+from distckpt.cli import main
 from tests.support.ranks import run_alone, run_ranks
 from tests.support.servers import s3  # noqa: F401
 from tests.trainer.lit import ROWS, assert_same, attach, attempt, classes, fit, make_trainer, on, pl
@@ -173,3 +174,16 @@ def test_the_tuner_neither_resumes_nor_saves(tmp_path):
 
     run_alone(run)
     assert saved(tmp_path) == [18]
+
+
+def test_an_export_opens_with_load_from_checkpoint(tmp_path):
+    trained = on(2, tmp_path / "a", {}, sharded=True, max_epochs=1)
+    assert main(["export", str(tmp_path / "a"), str(tmp_path / "model.ckpt")]) == 0
+    record = torch.load(tmp_path / "model.ckpt", weights_only=True)
+    assert (record["global_step"], record["hyper_parameters"]) == (3, {"width": 8})
+    module = classes(pl)[0].load_from_checkpoint(tmp_path / "model.ckpt")
+    assert_same({"weights": module.state_dict()}, trained)
+    assert module.scale == pytest.approx(0.99**6)
+    with distckpt.CheckpointManager(tmp_path / "b", {"model": module.net}) as manager:
+        manager.save(1)
+    assert main(["export", str(tmp_path / "b"), str(tmp_path / "other.ckpt")]) == 2

@@ -10,6 +10,7 @@ from distckpt.convert.export import files
 from distckpt.convert.export.archive import Archive
 from distckpt.convert.export.dcp import dcp
 from distckpt.convert.export.files import File, Output
+from distckpt.convert.export.lightning import ckpt
 from distckpt.convert.export.safetensors import CONFIG, hugging_face, safetensors_files, weights_of
 from distckpt.convert.export.source import Feed, ItemReader
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, UnsupportedValueError
@@ -20,7 +21,7 @@ from distckpt.state import rng
 from distckpt.state.adapter import MODULE
 from distckpt.storage import Storage, open_directory, open_file, require_directory
 
-_SUFFIXES = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".bin": "pt"}
+_SUFFIXES = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".bin": "pt", ".ckpt": "ckpt"}
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,9 @@ def export_checkpoint(
     existing = storage.listing().files
     if format == "dcp":
         output = dcp(state, feed, existing)
-    elif format == "pt":
-        archive = Archive(state[item], feed)
+    elif format in ("pt", "ckpt"):
+        value = ckpt(stored, state[item], feed, allow_pickle) if format == "ckpt" else state[item]
+        archive = Archive(value, feed)
         feed.expect(archive.stand_ins)
         output = Output([File(name, archive.content)], "")
     elif format == "safetensors":
@@ -118,7 +120,7 @@ def _varies(item: Item) -> bool:
 
 def _destination(entry: Entry, out: str, format: str) -> tuple[Storage, str]:
     """The directory to write in, and the file's name if the export is one file."""
-    if format in ("safetensors", "pt"):
+    if format in ("safetensors", "pt", "ckpt"):
         storage, name = open_file(out, for_writing=True)
     else:
         storage, name = open_directory(out), ""

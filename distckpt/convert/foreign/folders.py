@@ -67,6 +67,7 @@ class Kind(enum.Enum):
 class TrainerState(msgspec.Struct):
     global_step: int
     log_history: list[dict[str, Any]] = []
+    best_model_checkpoint: str | None = None
 
 
 @dataclass

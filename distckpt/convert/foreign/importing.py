@@ -1,7 +1,7 @@
 """The import pipeline: identify, check, read, sort into items, commit."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -67,10 +67,12 @@ def import_checkpoint(
     allow_pickle: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
+    only: Collection[str] | None = None,
 ) -> ImportReport:
     """Commit another tool's checkpoint to `root`, at `step` or else at the one that it records.
 
     The source is checked first, since fresh checksums would vouch for its damage. It is never changed.
+    `only` chooses among the items of a folder.
     """
     step = None if step is None else step_number(step)
     target = open_directory(root, storage_options)
@@ -82,7 +84,7 @@ def import_checkpoint(
     found = _identify(source, storage_options, meter)
     with closing(found.source):
         items = Items()
-        candidates = _read(found, allow_pickle, items)
+        candidates = _read(found, allow_pickle, items, only)
         items.add_all(candidates)
         if not any(snapshot.tensors for snapshot in items.snapshots.values()) and items.omitted:
             raise UnsupportedValueError(f"{found.url} has nothing to import. {items.omitted[0].reason}")
@@ -123,9 +125,10 @@ def _identify(source: PathLike, storage_options: Mapping[str, Any] | None, meter
     return found
 
 
-def _read(found: Found, allow_pickle: bool, items: Items) -> list[Candidate]:
+def _read(found: Found, allow_pickle: bool, items: Items, only: Collection[str] | None) -> list[Candidate]:
     source = found.source
     layout = layout_of(source.sizes) if isinstance(found.kind, Kind) else Layout()
+    layout.parts = {item: path for item, path in layout.parts.items() if only is None or item in only}
     source.meter.expect(2 * found.size)  # read, then written
     findings = diagnosis.check(found, allow_pickle, list(layout.parts.values()))
     if findings.problems:

@@ -35,6 +35,8 @@ class Seal(msgspec.Struct, frozen=True, kw_only=True):
     world_size: Count
     metrics: dict[str, float | Literal["nan", "inf", "-inf"]]
     files: list[FileEntry]
+    metric: str | None = None
+    mode: Literal["min", "max"] = "min"
 
 
 class State(enum.Enum):
