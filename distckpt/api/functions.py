@@ -83,7 +83,9 @@ def read(
             raise CheckpointNotFoundError(f"{entry.url} has no item {absent[0]!r}. It has {saved}.")
         items = {name: rebuild(reader.item(name), allow_pickle) for name in names or saved}
         warn_of_first_replica(reader.stored.index, items, "This is the first replica's.")
-        reader.fill({name: targets for name, (_, targets) in items.items()})
+        reader.fill({name: restore.targets for name, (_, restore) in items.items()})
+        for _, restore in items.values():
+            restore.apply()
         return {name: value for name, (value, _) in items.items()}
 
     return with_checkpoint(

@@ -4,7 +4,8 @@ Nothing is decoded, so nothing is unpickled, and a malformed tree is only shown 
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ def leaves(item: Item, rank: int) -> dict[str, Leaf]:
     found: dict[str, Leaf] = {}
     clashes = 1
     for start, field in _fields(item, rank):
-        for path, tree in _walk(start, field, 0):
+        for path, tree in _walk(start, field, 0, item.notes):
             while path in found:  # as with {1: a, "1": b}
                 path += f"#{(clashes := clashes + 1)}"
             if (key := _tensor_key(tree)) is None:
@@ -77,20 +78,37 @@ def _fields(item: Item, rank: int) -> Iterator[tuple[str, Tree]]:
         yield f"param_groups.{group}.params", names
 
 
-def _walk(path: str, tree: Tree, depth: int) -> Iterator[tuple[str, Tree]]:
+def _walk(path: str, tree: Tree, depth: int, notes: Mapping[str, str]) -> Iterator[tuple[str, Tree]]:
     """Mappings are opened, and sequences only if they hold more than plain values."""
+    tree = _with_shards(tree, notes)
     children = _children(tree) if depth < _DEEPEST else []
     if not children or not (_pairs(tree) or _has_parts(tree, depth)):
         yield path or "value", tree
         return
     for name, child in children:
-        yield from _walk(f"{path}.{name}" if path else name, child, depth + 1)
+        yield from _walk(f"{path}.{name}" if path else name, child, depth + 1, notes)
+
+
+def _with_shards(tree: Tree, notes: Mapping[str, str]) -> Tree:
+    """A subclass that was saved shard by shard has a note with the tree of each."""
+    match tree:
+        case {"composite": [str(key), _, _, "shards", _, _]}:
+            start = f"shard.{key}@"
+            names = sorted(name for name in notes if name.startswith(start))
+            with suppress(RecursionError, ValueError):
+                return {"dict": [[name.removeprefix(start), json.loads(notes[name])] for name in names]}
+    return tree
 
 
 def _has_parts(tree: Tree, depth: int) -> bool:
     return depth < _DEEPEST and any(
         isinstance(child, dict | list)
-        and (_tensor_key(child) is not None or bool(_pairs(child)) or _has_parts(child, depth + 1))
+        and (
+            _tensor_key(child) is not None
+            or "composite" in child
+            or bool(_pairs(child))
+            or _has_parts(child, depth + 1)
+        )
         for _, child in _children(tree)
     )
 
@@ -110,8 +128,11 @@ def _pairs(tree: Tree) -> list[Tree] | None:
             | {"simple_namespace": list(pairs)}
             | {"ordered_dict": [list(pairs), _]}
             | {"defaultdict": [list(pairs), _]}
+            | {"object": [_, _, {"dict": list(pairs)}, _]}
         ) if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             return pairs
+        case {"composite": [_, _, _, form, list(pairs), details]} if form != "shards":
+            return _pairs({"dict": pairs if details is None else [*pairs, [form, details]]})
     return None
 
 
@@ -122,6 +143,7 @@ def _items(tree: Tree) -> list[Tree] | None:
             | {"tuple": list(items)}
             | {"deque": [list(items), _]}
             | {"object_array": [_, list(items)]}
+            | {"object": [_, _, list(items), _]}
         ):
             return items
     return None
@@ -153,6 +175,10 @@ def _text(tree: Tree, depth: int) -> str:
             return "<pickled; not loaded>"
         case ("float" | "int" | "dtype" | "date", str(text)) | ("datetime" | "time", [str(text), _, _]):
             return text
-        case "scalar", [_, value]:
+        case "object", ["enum", str(name), _, str(member)]:
+            return f"{name.rpartition('.')[2]}.{member}"
+        case "generator", [str(kind), _]:
+            return f"<{kind} generator>"
+        case ("scalar", [_, value]) | ("object", [_, _, value, _]):
             return _text(value, depth + 1)
     return f"{tag}({_text(body, depth + 1)})"

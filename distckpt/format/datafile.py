@@ -16,7 +16,7 @@ from distckpt.storage.base import Reader, Span
 class Dtype(NamedTuple):
     itemsize: int
     safetensors: str | None
-    """None where safetensors 0.7 has no such type: it is stored as U8, with the bytes as a last dimension."""
+    """None where a checkpoint stores it as U8, with the bytes as a last dimension."""
 
 
 DTYPES = {
@@ -43,6 +43,20 @@ DTYPES = {
     "complex64": Dtype(8, "C64"),
     "complex128": Dtype(16, None),
 }
+
+_FILE_CODES = {
+    "float8_e8m0fnu": "F8_E8M0",
+    "float4_e2m1fn_x2": "F4",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+}
+"""Names that single files use as well. safetensors reads the last two from 0.8 on."""
+
+
+def file_code(dtype: str, shape: Dims) -> str | None:
+    """safetensors' name for a tensor's type. F4 counts the halves of a last dimension, so it needs one."""
+    code = DTYPES[dtype].safetensors or _FILE_CODES.get(dtype) if dtype in DTYPES else None
+    return code if shape or code != "F4" else None
 
 
 def dtype_name(dtype: object) -> str:
@@ -80,6 +94,8 @@ def header(slots: Iterable[Slot], *, sharding: bool, metadata: Mapping[str, str]
         itemsize, code = DTYPES[slot.dtype]
         span = position, (position := position + slot.size)
         shape = slot.sizes if code else (*slot.sizes, itemsize)
+        if not (code or sharding) and (code := file_code(slot.dtype, slot.sizes)):
+            shape = (*slot.sizes[:-1], 2 * slot.sizes[-1]) if code == "F4" else slot.sizes
         table[slot.name] = {"dtype": code or "U8", "shape": shape, "data_offsets": span}
         offsets[slot.name] = {"saved_offsets": slot.offsets if code else (*slot.offsets, 0)}
     if sharding:

@@ -10,7 +10,7 @@ from typing import IO, Any, cast
 import torch
 
 from distckpt.errors import UnsupportedValueError
-from distckpt.format.datafile import BLOCK, DTYPES, RESERVED_NAME, Slot, dtype_name, header, widest_first
+from distckpt.format.datafile import BLOCK, RESERVED_NAME, Slot, dtype_name, file_code, header, widest_first
 from distckpt.format.memory import stream
 from distckpt.format.snapshot import TensorSpec
 from distckpt.storage.base import Content
@@ -22,7 +22,7 @@ def safetensors_content(
     """The content and its size. Tensors are fetched by name, one at a time."""
     slots = [Slot(name, dtype_name(dtype), tuple(shape), ()) for name, (dtype, shape) in specs.items()]
     for slot in slots:
-        if slot.name == RESERVED_NAME or slot.dtype not in DTYPES or DTYPES[slot.dtype].safetensors is None:
+        if slot.name == RESERVED_NAME or file_code(slot.dtype, slot.sizes) is None:
             raise UnsupportedValueError(
                 f"safetensors cannot hold {slot.name!r}, of dtype {slot.dtype}. "
                 "Use a file name that ends in .pt."

@@ -100,7 +100,8 @@ def _load(
         with ranks.together("reading", _PARTLY_LOADED):
             _read(reader, targets)
     with ranks.together("restoring state", _PARTLY_LOADED):
-        each_item("restoring", restores, lambda _, restore: restore.apply())
+        in_turn = dict(sorted(restores.items(), key=lambda pair: pair[1].is_late))
+        each_item("restoring", in_turn, lambda _, restore: restore.apply())
         record = conclude(ranks, restores, request, record)
     guard.end(restores)
     return record

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from distckpt.errors import UnsupportedValueError, concerning
-from distckpt.format.index import Sharing, Tree
+from distckpt.format.index import NEEDS_VERSION_2, Sharing, Tree
 from distckpt.format.memory import Unusable
 from distckpt.format.snapshot import Field, ItemSnapshot, SavedItem, Shards, Targets
-from distckpt.format.values.encoder import encode
+from distckpt.format.values.encoder import Encoder
+from distckpt.state.composites import Splitter
 from distckpt.state.shards import Locator, resolved
 
 MODULE, OPTIMIZER, VALUE = "module", "optimizer", "value"
@@ -61,6 +62,8 @@ class Restore:
     mismatched: dict[str, str] = field(default_factory=dict)
     """Keys that do not fit, each with the reason, such as "saved (4, 8), expected (4, 16)"."""
     verdict: Verdict = field(default_factory=Verdict)
+    is_late: bool = False
+    """Whether to apply it after the others. Such a one runs no collective."""
 
 
 class Adapter(ABC):
@@ -115,9 +118,14 @@ class Capture:
     def __init__(self, name: str, kind: str, allow_pickle: bool, locator: Locator | None = None) -> None:
         self.snapshot = ItemSnapshot(kind)
         self.locator = locator or Locator()
+        self.as_data = False
+        """Whether dataclasses and the like are saved as data even where pickle is allowed."""
         self._name = name
         self._allow_pickle = allow_pickle
-        self._stored: dict[Hashable, tuple[str, torch.Tensor]] = {}
+        self._stored: dict[Hashable, tuple[Tree, torch.Tensor]] = {}
+        self._composites: dict[str, None] = {}
+        self.is_apart: Callable[[torch.Tensor], bool] = lambda _: False
+        """Tells the ordinary DTensors whose shards on other ranks may be composite."""
 
     def add(self, field: str, value: Any, sharing: Sharing, path: str | None = None) -> None:
         """Add a field whose tensors are shared as it is."""
@@ -127,10 +135,8 @@ class Capture:
     def encode(self, value: Any, path: str, locate: Locate) -> Tree:
         try:
             if isinstance(value, torch.Tensor):
-                return {"tensor": self._put(path, value, locate)}
-            return encode(
-                value, path, lambda at, t: self._put(at, t, locate), allow_pickle=self._allow_pickle
-            )
+                return {"tensor": stored} if type(stored := self._put(path, value, locate)) is str else stored
+            return self._encode_data(value, path, locate, self.as_data)
         except UnsupportedValueError as error:
             raise concerning(f"in state[{self._name!r}],", error) from None
 
@@ -138,12 +144,30 @@ class Capture:
         """Tensors from now on are stored again, even if they have been met."""
         self._stored.clear()
 
-    def _put(self, path: str, tensor: torch.Tensor, locate: Locate) -> str:
+    def _encode_data(self, value: Any, path: str, locate: Locate, as_data: bool = True) -> Tree:
+        encoder = Encoder(path, lambda at, t: self._put(at, t, locate), self._allow_pickle, as_data=as_data)
+        tree = encoder.encode(value)
+        if encoder.needs_version_2:
+            self.snapshot.notes.update(NEEDS_VERSION_2)
+        return tree
+
+    def _split(self, path: str, tensor: torch.Tensor) -> Tree:
+        self._composites[key := free_key(path, self._composites)] = None
+        self.snapshot.notes.update(NEEDS_VERSION_2)
+        if (is_sharded := self.locator.is_dtensor(tensor)) or not tensor.is_cpu:
+            self.snapshot.notes[HOME_NOTE + key] = WAS_SHARDED if is_sharded else WAS_ON_DEVICE
+        return Splitter(self.locator, self._encode_data, self.snapshot.notes).split(key, tensor)
+
+    def _put(self, path: str, tensor: torch.Tensor, locate: Locate) -> Tree:
+        """The tensor's key, or a composite one's tree."""
         identity = self.locator.identity(tensor)
         if stored := self._stored.get(identity):
             return stored[0]
         key = free_key(path, self.snapshot.tensors)
         try:
+            if self.locator.is_composite(tensor) or self.is_apart(tensor):
+                self._stored[identity] = self._split(key, tensor), tensor
+                return self._stored[identity][0]
             self.snapshot.tensors[key] = resolved(locate(tensor))
         except Unusable as problem:
             raise concerning(repr(key), problem) from None

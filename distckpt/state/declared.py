@@ -70,7 +70,7 @@ class _Replicated(_Declared):
         if self._rank == 0:
             return snapshot
         tensors = {key: shards for key, shards in snapshot.tensors.items() if _is_sharded(shards)}
-        return ItemSnapshot(snapshot.kind, {}, tensors)
+        return ItemSnapshot(snapshot.kind, {}, tensors, snapshot.notes)
 
 
 def _is_sharded(shards: Shards) -> bool:

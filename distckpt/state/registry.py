@@ -23,7 +23,15 @@ from distckpt.state.modules.adapter import ModuleAdapter
 from distckpt.state.optimizers.adapter import OptimizerAdapter
 from distckpt.state.optimizers.scheduler import SchedulerAdapter
 from distckpt.state.torch_private import imported
-from distckpt.state.values.adapter import DictAdapter, GeneratorAdapter, StatefulAdapter, TensorAdapter
+from distckpt.state.values.adapter import (
+    DictAdapter,
+    GeneratorAdapter,
+    ObjectAdapter,
+    PlainAdapter,
+    PlainItems,
+    StatefulAdapter,
+    TensorAdapter,
+)
 
 _MAX_NAME_BYTES = 128
 _FORBIDDEN = re.compile(r'[/\\:*?"<>|\x00-\x1f\x7f\ud800-\udfff]')
@@ -75,6 +83,10 @@ def _stateful(name: str, obj: Any, context: Context, models: Models) -> Adapter 
     return StatefulAdapter(name, obj, context, models) if _has_state_dict(obj) else None
 
 
+def _object(name: str, obj: Any, context: Context, models: Models) -> Adapter | None:
+    return ObjectAdapter(name, obj, context, models) if ObjectAdapter.takes(obj) else None
+
+
 def _dict(name: str, obj: Any, context: Context, models: Models) -> Adapter:
     _check_not_stale(name, obj)
     return DictAdapter(name, obj, context, models)
@@ -91,6 +103,7 @@ _KINDS: list[Claim] = [
     _of(Hooked, HookedAdapter),
     _of(type, _class),
     _stateful,
+    _object,
     _of(MutableMapping, _dict),
 ]
 """The first that claims an object decides."""
@@ -116,6 +129,7 @@ def adapt(state: Mapping[str, Any], context: Context, *, rng: bool = True) -> di
         return adapter
 
     adapters: dict[str, Adapter] = {}
+    plain_items = PlainItems(state, models)
     for name, obj in given.items():
         plain = obj
         for library in libraries:
@@ -124,6 +138,8 @@ def adapt(state: Mapping[str, Any], context: Context, *, rng: bool = True) -> di
             inner := next(filter(None, (claim(name, plain, context, models) for claim in claims)), None)
         ) is None:
             raise UnsupportedValueError(f"state[{name!r}] {_remedy(name, plain)}")
+        if isinstance(inner, PlainAdapter):
+            inner.join(plain_items)
         adapters[name] = wrapped(obj, inner)
         if state[name] is not obj:
             partitioned = isinstance(inner, OptimizerAdapter) and inner.is_partitioned()

@@ -8,8 +8,8 @@ import torch
 
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.index import Dims, Tree
-from distckpt.format.snapshot import SavedItem, Targets
-from distckpt.state.adapter import MODULE, OPTIMIZER, VALUE
+from distckpt.format.snapshot import SavedItem
+from distckpt.state.adapter import MODULE, OPTIMIZER, VALUE, Restore
 from distckpt.state.targets import LoadTargets, entries, malformed, tensor_key
 
 STATE = "state."
@@ -59,15 +59,15 @@ class SavedOptimizer:
         saved = self.mapping(self.groups[index], place)
         return {key: value for key, value in saved.items() if key not in ("params", "param_names")}
 
-    def state(self, name: str, place: Place = None) -> dict[Any, Any]:
-        return self.mapping(self.parameters[name].state, place)
+    def state(self, name: str, place: Place = None, like: torch.Tensor | None = None) -> dict[Any, Any]:
+        return self.mapping(self.parameters[name].state, place, like)
 
     def shapes(self, name: str) -> list[Dims]:
         """Those of the tensors at the top of a parameter's state."""
         return [self._intake.spec(key).shape for key in top_tensors(self.parameters[name].state)]
 
-    def mapping(self, tree: Tree, place: Place = None) -> dict[Any, Any]:
-        value = {} if tree is None else self._intake.decode(tree, place)
+    def mapping(self, tree: Tree, place: Place = None, like: torch.Tensor | None = None) -> dict[Any, Any]:
+        value = {} if tree is None else self._intake.decode(tree, place, like)
         if not isinstance(value, dict):
             raise malformed(f"an optimizer holds a {type(value).__name__} in place of a dict")
         return value
@@ -80,10 +80,10 @@ def top_tensors(tree: Tree) -> dict[str, str]:
     }
 
 
-def rebuild(saved: SavedItem, allow_pickle: bool) -> tuple[Any, Targets]:
-    """The item's state dict with new, whole, contiguous CPU tensors, and the targets that will fill them."""
-    load = LoadTargets(saved, allow_pickle)
-    return whole_value(load, partial(load.fresh, dense=True)), load.targets
+def rebuild(saved: SavedItem, allow_pickle: bool) -> tuple[Any, Restore]:
+    """The item's state dict with new, whole, contiguous CPU tensors, and the load that will fill them."""
+    load = LoadTargets(saved, allow_pickle, needs_classes=False)
+    return whole_value(load, partial(load.fresh, dense=True)), load.finish(lambda: None)
 
 
 def whole_value(load: LoadTargets, place: Callable[[str], torch.Tensor] | None = None) -> Any:

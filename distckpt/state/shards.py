@@ -16,6 +16,8 @@ from distckpt.state import placements, torch_private
 from distckpt.state.torch_private import imported
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
+_QUANTIZED = {torch.qint8, torch.quint8, torch.qint32}
 _PENDING_COLLECTIVE = ("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
 
 
@@ -44,6 +46,18 @@ class Locator:
     def is_spread(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, self._sharded_tensor) or self.is_dtensor(tensor)
 
+    def is_composite(self, tensor: Any) -> bool:
+        """Whether it, or its shard, is made of other tensors; see `composites`. `locate` refuses those."""
+        if type(tensor) in _PLAIN:
+            return tensor.layout in _SPARSE or (tensor.is_quantized and tensor.dtype in _QUANTIZED)
+        if self.is_dtensor(tensor):
+            return self.is_composite(torch_private.local_tensor(tensor))
+        return (
+            hasattr(tensor, "__tensor_flatten__")
+            and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            and not (on_xla(tensor) or tensor.is_nested or isinstance(tensor, imported(*_PENDING_COLLECTIVE)))
+        )
+
     def locate(self, tensor: Any, sharing: Sharing, group: int = 0) -> Shards:
         """The pieces may have a pending conjugation or negation."""
         if type(tensor) not in _PLAIN:
@@ -61,7 +75,7 @@ class Locator:
             if self.is_dtensor(tensor):
                 return tensor.shape, self.identity(torch_private.local_tensor(tensor))
             return id(tensor)
-        if on_xla(tensor) or tensor.layout != torch.strided or tensor.is_nested:
+        if on_xla(tensor) or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             return id(tensor)
         return (
             torch_private.storage_identity(tensor.untyped_storage()),
@@ -149,7 +163,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise unusable(
                 f"is a {type(tensor).__name__}, a tensor subclass with a memory layout of its own.",
-                "Have its owner's state_dict give plain tensors.",
+                "To be in a checkpoint, its class needs __tensor_flatten__ and __tensor_unflatten__.",
             )
         tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
     if on_xla(tensor):
@@ -158,7 +172,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
         kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else str(tensor.layout)
         raise unusable(
             f"is a {kind} tensor.",
-            "Have its owner's state_dict give dense tensors, such as indices and values.",
+            "Keep dense tensors in its place, such as those of unbind(), to_dense() or dequantize().",
         )
     require_memory(tensor)
     return tensor.data

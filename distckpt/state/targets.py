@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,15 +11,21 @@ import torch
 from distckpt.errors import CorruptCheckpointError
 from distckpt.format.index import Dims, Tree
 from distckpt.format.snapshot import Piece, SavedItem, Shards, Targets, TensorSpec
+from distckpt.format.values.classes import Classes
 from distckpt.format.values.decoder import decode
 from distckpt.state.adapter import STRIDES_NOTE, Restore
+from distckpt.state.assembly import Assembly
 from distckpt.state.shards import Locator, on_xla
 
 
 class LoadTargets:
     """One item's load while it is being prepared."""
 
-    def __init__(self, saved: SavedItem, allow_pickle: bool) -> None:
+    def __init__(self, saved: SavedItem, allow_pickle: bool, *, needs_classes: bool = True) -> None:
+        """Without `needs_classes`, an object of an unknown class comes as plain data."""
+        self.classes = Classes(optional=not needs_classes)
+        self.composites = Assembly(self)
+        self.after_reading: list[Callable[[], object]] = []
         self.saved = saved
         self.locator = Locator()
         self.targets: Targets = {}
@@ -75,8 +82,13 @@ class LoadTargets:
         self.targets.setdefault(key, []).append(Piece((0,) * len(shape), tensor))
         return tensor
 
-    def decode(self, tree: Tree, place: Callable[[str], torch.Tensor] | None = None) -> Any:
-        """The value of a tree. `place` gives the tensor for a key, and is asked once, so that ties return."""
+    def decode(
+        self, tree: Tree, place: Callable[[str], torch.Tensor] | None = None, like: torch.Tensor | None = None
+    ) -> Any:
+        """The value of a tree. `place` gives the tensor for a key, and is asked once, so that ties return.
+
+        A composite tensor comes from `place.composite` if there is one, and is otherwise laid out as `like`.
+        """
 
         def get_tensor(key: str) -> torch.Tensor:
             if key not in self._given:
@@ -84,7 +96,14 @@ class LoadTargets:
                     self._given[key] = (place or self.fresh)(key)
             return self._given[key]
 
-        return decode(tree, get_tensor, allow_pickle=self._allow_pickle, get_array=self._array)
+        return decode(
+            tree,
+            get_tensor,
+            allow_pickle=self._allow_pickle,
+            get_array=self._array,
+            get_composite=getattr(place, "composite", None) or partial(self.composites.new, like=like),
+            classes=self.classes,
+        )
 
     def forget(self, keys: Iterable[str]) -> None:
         """Have `decode` ask anew for these tensors, rather than tie them to those that it gave before."""
@@ -108,8 +127,12 @@ class LoadTargets:
         def run() -> None:
             for live, staged in self._staged:
                 live.copy_(staged)
+            for step in self.after_reading:
+                step()
             apply()
 
+        for record, fields in self.classes.lacking.values():
+            self.missing += [f"{type(record).__name__}.{name}" for name in fields]
         return Restore(self.targets, run, self.missing, self.unclaimed, self.mismatched)
 
 

@@ -213,6 +213,33 @@ def split_indices(placement: Any, indices: torch.Tensor, ranks: int) -> list[tor
     return [part.flatten() for part in placement._split_tensor(column, ranks, with_padding=False)[0]]
 
 
+def dtensor_around(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """The same for a shard of any dtype."""
+    spec = dtensor._spec
+    spec = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=local.dtype))
+    wrapped: torch.Tensor = type(dtensor)(local, spec, requires_grad=False)
+    return wrapped
+
+
+def coo_parts(sparse: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The public accessors refuse a tensor that is not coalesced."""
+    return {"indices": sparse._indices(), "values": sparse._values()}
+
+
+def empty_quantized(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, scale: Any, zero: Any, axis: int | None
+) -> torch.Tensor:
+    """With an axis, `scale` and `zero` are lists."""
+    if axis is None:
+        return torch._empty_affine_quantized(shape, scale=scale, zero_point=zero, dtype=dtype, device=device)
+    if not len(scale) == len(zero) == shape[axis] or axis < 0:
+        raise ValueError("not one scale and one zero point for each channel")
+    scales, zeros = torch.tensor(scale, dtype=torch.float64), torch.tensor(zero)
+    return torch._empty_per_channel_affine_quantized(
+        shape, scales=scales.to(device), zero_points=zeros.to(device), axis=axis, dtype=dtype, device=device
+    )
+
+
 def process_group_of(sharded_tensor: Any) -> Any:
     return sharded_tensor._process_group
 

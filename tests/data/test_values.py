@@ -1,7 +1,6 @@
 import argparse
 import collections
 import datetime as dt
-import enum
 import json
 import math
 import os
@@ -26,10 +25,6 @@ from distckpt.format.values.types import MAX_DEPTH, TORCH_DTYPES
 from tests.data.support import assert_same, sample_values, values
 
 Point = collections.namedtuple("Point", "x y")
-
-
-class Colour(enum.IntEnum):
-    RED = 1
 
 
 def flatten(value, allow_pickle=False):
@@ -178,8 +173,6 @@ def test_sets_are_encoded_alike_under_any_hash_seed():
 
 
 ONLY_PICKLED = [
-    Point(1, 2),
-    Colour.RED,
     range(3),
     collections.defaultdict(collections.UserList),
     np.array([(1, None)], [("a", "i4"), ("b", "O")]),
@@ -206,8 +199,8 @@ def test_a_tensor_without_data_is_refused_inside_a_pickled_value():
     freed = torch.ones(4)
     freed.untyped_storage().resize_(0)
     for tensor in (freed, torch.ones(4, device="meta")):
-        with pytest.raises(UnsupportedValueError, match=r"'item\.point'.*no data"):
-            flatten({"point": Point(tensor, 1)}, allow_pickle=True)
+        with pytest.raises(UnsupportedValueError, match=r"'item\.held'.*no data"):
+            flatten({"held": collections.UserList([tensor])}, allow_pickle=True)
     assert round_trip(Point(torch.arange(4)[2:], 1), allow_pickle=True).x.tolist() == [2, 3]
 
 

@@ -75,7 +75,7 @@ def test_ranks_whose_values_differ_only_in_type_each_get_their_own(tmp_path):
 
 def test_pickle_needs_the_flag_at_both_ends(tmp_path):
     with pytest.raises(UnsupportedValueError, match=r"'item'.*'best\.0'.*allow_pickle"):
-        save(tmp_path, {"best": [Point(1, 2)]})
+        save(tmp_path, {"best": [range(2)]})
     assert distckpt.list_checkpoints(tmp_path) == []
     save(tmp_path, {"best": [Point(1, 2)]}, allow_pickle=True)
     item = {"best": None}

@@ -16,7 +16,7 @@ from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial
-from torch.testing._internal.two_tensor import TwoTensor
+from torch.testing._internal.logging_tensor import LoggingTensor
 
 import distckpt
 from distckpt import CheckpointManager, PerRank, Replicated, StateMismatchError, UnsupportedValueError
@@ -226,7 +226,7 @@ def too_small():
 def quantized():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return torch.quantize_per_tensor(torch.rand(2), 0.1, 0, torch.qint8)
+        return torch.quantize_per_tensor(torch.rand(2), 0.1, 0, torch.quint4x2)
 
 
 def nested(layout):
@@ -239,12 +239,11 @@ UNSAVABLE = {
     "freed": freed,
     "too_small": too_small,
     "meta": lambda: torch.empty(2, device="meta"),
-    "sparse": lambda: torch.eye(2).to_sparse(),
     "quantized": quantized,
     "nested": partial(nested, torch.strided),
     "jagged": partial(nested, torch.jagged),
     "lazy": nn.UninitializedBuffer,
-    "subclass": lambda: TwoTensor(torch.rand(2), torch.rand(2)),
+    "subclass": lambda: LoggingTensor(torch.rand(2)),
     "object": object,
 }
 

@@ -17,7 +17,7 @@ import torch
 from distckpt.convert.export.source import Feed
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.datafile import BLOCK
-from distckpt.format.memory import bytes_of
+from distckpt.format.memory import bytes_of, is_flat
 
 _ALIGNMENT = 64
 """Of records, so that `torch.load(mmap=True)` gives aligned tensors."""
@@ -49,7 +49,8 @@ class Archive:
             pickler.dump(value)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise UnsupportedValueError(f"a value cannot be written in torch's format: {error}") from error
-        self.stand_ins = pickler.stand_ins
+        self._tensors = pickler.tensors
+        self.stand_ins = list(filter(feed.stands_in, self._tensors))
         """In the order in which `content` fetches them."""
         self._pickle, self._feed = buffer.getvalue(), feed
 
@@ -58,8 +59,9 @@ class Archive:
         with zipfile.ZipFile(cast(IO[bytes], sink), "w") as archive:
             for name, data in (("data.pkl", self._pickle), ("byteorder", b"little"), ("version", b"3\n")):
                 yield from _record(archive, sink, name, memoryview(data))
-            for number, stand_in in enumerate(self.stand_ins):
-                yield from _record(archive, sink, f"data/{number}", bytes_of(self._feed.fetch(stand_in)))
+            for number, tensor in enumerate(self._tensors):
+                data = self._feed.fetch(tensor) if self._feed.stands_in(tensor) else tensor
+                yield from _record(archive, sink, f"data/{number}", bytes_of(data))
         yield from sink.drain()
 
 
@@ -74,7 +76,7 @@ class _Storage(NamedTuple):
 class _Pickler(pickle.Pickler):
     def __init__(self, buffer: IO[bytes], feed: Feed) -> None:
         super().__init__(buffer, protocol=2)
-        self.stand_ins: list[torch.Tensor] = []
+        self.tensors: list[torch.Tensor] = []
         self._feed = feed
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
@@ -82,10 +84,11 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         """Pickle asks once for each object, so tied tensors come back as one."""
-        if not self._feed.stands_in(value):
+        is_part = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_quantized
+        if not (self._feed.stands_in(value) or (is_part and is_flat(value))):
             return NotImplemented
-        record = str(len(self.stand_ins))
-        self.stand_ins.append(value)
+        record = str(len(self.tensors))
+        self.tensors.append(value)
         view: tuple[Any, ...] = 0, tuple(value.shape), value.stride(), False, OrderedDict()
         if kind := _STORAGES.get(value.dtype):
             storage = _Storage("storage", getattr(torch, kind), record, "cpu", value.numel())

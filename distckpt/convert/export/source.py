@@ -4,14 +4,16 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from distckpt.format.index import Tree
 from distckpt.format.reader import CheckpointReader
 from distckpt.format.reporting import Progress
 from distckpt.format.snapshot import Piece, TensorSpec
 from distckpt.format.stored import StoredCheckpoint
+from distckpt.state.composites import weight_part
 from distckpt.state.saved import whole_value
 from distckpt.state.targets import LoadTargets
 
@@ -50,10 +52,26 @@ class ItemReader:
 
     def value(self, place: Callable[[str, TensorSpec], torch.Tensor], allow_pickle: bool) -> Any:
         """The item's state dict, with what `place` gives for each tensor. NumPy arrays are read now."""
-        load = LoadTargets(self.saved, allow_pickle)
-        value = whole_value(load, lambda key: place(key, load.spec(key)))
+        load = LoadTargets(self.saved, allow_pickle, needs_classes=False)
+        value = whole_value(load, _Place(load, place))
         self._reader.fill({self.name: load.targets})
+        load.finish(lambda: None).apply()
         return value
+
+
+class _Place(NamedTuple):
+    load: LoadTargets
+    place: Callable[[str, TensorSpec], torch.Tensor]
+
+    def __call__(self, key: str) -> torch.Tensor:
+        return self.place(key, self.load.spec(key))
+
+    def composite(self, tree: Tree) -> Any:
+        """A subclass around an ordinary weight is that weight. Any other is read now."""
+        node = self.load.composites.node(tree)
+        if weight := weight_part(node.form, node.details):
+            return self.load.decode(dict(node.parts).get(weight), self)
+        return self.load.composites.new(tree)
 
 
 class Feed:

@@ -17,6 +17,8 @@ _MODEL_KEYS = ("state_dict", "model_state_dict", "model_state", "net", "network"
 _WRAPPER = re.compile(
     r"(?:\A|(?<=\.))(_orig_mod|_orig_module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
+_PACKED = re.compile(r"(\A|\.)(_packed_params|_all_weight_values)\.")
+"""Quantized layers keep their weights under these, in tuples and objects, beside their dtypes."""
 
 
 class Candidate(NamedTuple):
@@ -28,15 +30,22 @@ class Candidate(NamedTuple):
 
 
 def is_module(value: Any) -> bool:
-    return (
-        isinstance(value, Mapping)
-        and any(isinstance(each, torch.Tensor) for each in value.values())
-        and all(_is_module_entry(key, each) for key, each in value.items())
-    )
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        return False
+    has_weights = any(isinstance(each, torch.Tensor) or _PACKED.search(key) for key, each in value.items())
+    return has_weights and all(_is_module_entry(key, each) for key, each in value.items())
 
 
 def _is_module_entry(key: Any, value: Any) -> bool:
-    return isinstance(key, str) and (isinstance(value, torch.Tensor) or key.endswith("_extra_state"))
+    if not isinstance(key, str):
+        return False
+    is_absent = value is None and key.endswith(".bias")
+    return (
+        isinstance(value, torch.Tensor)
+        or is_absent
+        or key.endswith("_extra_state")
+        or bool(_PACKED.search(key))
+    )
 
 
 def is_optimizer(value: Any) -> bool:

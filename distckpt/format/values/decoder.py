@@ -14,8 +14,17 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype
 
-from distckpt.errors import CheckpointError, Code, CorruptCheckpointError, Failure, UnsupportedValueError
+from distckpt.errors import (
+    CheckpointError,
+    Code,
+    CorruptCheckpointError,
+    Failure,
+    StateMismatchError,
+    UnsupportedValueError,
+)
 from distckpt.format.index import Tree
+from distckpt.format.values import generators, records
+from distckpt.format.values.classes import Classes
 from distckpt.format.values.types import (
     COLLECTIONS,
     FACTORIES,
@@ -42,8 +51,13 @@ class Decoder:
         self,
         get_tensor: Callable[[str], torch.Tensor],
         get_array: Callable[[str], torch.Tensor],
+        get_composite: Callable[[Tree], Any] | None,
+        classes: Classes,
         allow_pickle: bool,
     ) -> None:
+        self._get_composite = get_composite
+        self._classes = classes
+        self._hashed = False
         self._get_tensor = get_tensor
         self._get_array = get_array
         self._allow_pickle = allow_pickle
@@ -76,7 +90,7 @@ class Decoder:
         keys, values = [], []
         for pair in _exactly(list, pairs):
             key, value = _exactly(list, pair)
-            keys.append(key if type(key) is str else self.decode(key))
+            keys.append(key if type(key) is str else self._hashable(self.decode, key))
             values.append(self.decode(value))
         mapping = dict(zip(_keys(keys), values, strict=True))
         if len(mapping) != len(pairs):
@@ -85,8 +99,52 @@ class Decoder:
         return mapping
 
     def _collection(self, body: Tree, kind: Any) -> Any:
-        values = self._list(body)
-        return kind(values if kind is tuple else _keys(values))
+        return tuple(self._list(body)) if kind is tuple else kind(_keys(self._hashable(self._list, body)))
+
+    def _hashable(self, decode: Callable[[Tree], T], tree: Tree) -> T:
+        outer, self._hashed = self._hashed, True
+        value = decode(tree)
+        self._hashed = outer
+        return value
+
+    def _record(self, body: Tree) -> Any:
+        kind, name, *trees = _exactly(list, body)
+        record = records.Record(_exactly(str, kind), *self._list(trees))
+        records.check_form(record)
+        cls = self._classes.find(_exactly(str, name), lambda cls: records.kind_of(cls) == kind)
+        if cls is not None:
+            try:
+                value = records.put_together(cls, record)
+                self._classes.note_lacking(value, records.lacking(cls, record))
+                return value
+            except Exception as error:
+                # The class has changed, which is no damage: an older step would fare no better.
+                if not self._classes.optional:
+                    raise StateMismatchError(
+                        f"{records.name_of(cls)} cannot take what was saved for it: {str(error)!r:.300}. "
+                        "Use the class as it was, or leave the item out with only=[...] and get its data "
+                        "from distckpt.read."
+                    ) from error
+        return records.as_data(record, self._hashed)
+
+    def _generator(self, body: Tree) -> Any:
+        kind, state = self._list(body)
+        if kind == "torch" and not _has_device(torch.device(state[0])):
+            if self._classes.optional:
+                return state
+            raise StateMismatchError(
+                f"the checkpoint holds a torch.Generator on {state[0]!r:.50}, which this process lacks. "
+                "Leave the item out with only=[...]."
+            )
+        return generators.build(kind, state)
+
+    def _composite(self, body: Tree) -> Any:
+        if self._get_composite is None:
+            raise ValueError("a composite tensor where none can be")
+        self._descend()
+        tensor = self._get_composite({"composite": body})
+        self._depth -= 1
+        return tensor
 
     def _deque(self, body: Tree) -> deque[Any]:
         items, maxlen = _exactly(list, body)
@@ -174,6 +232,17 @@ def _exactly(kind: type[T], value: Any) -> T:
     if type(value) is not kind:
         raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
     return value
+
+
+def _has_device(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return True
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return (
+        accelerator is not None
+        and accelerator.type == device.type
+        and (device.index or 0) < torch.accelerator.device_count()
+    )
 
 
 def _keys(keys: list[Any]) -> list[Any]:
@@ -264,6 +333,9 @@ _TAGS: dict[str, Callable[[Decoder, Tree], Any]] = {
     "scalar": Decoder._scalar,
     "raw_scalar": Decoder._raw_scalar,
     "pickle": Decoder._unpickle,
+    "object": Decoder._record,
+    "generator": Decoder._generator,
+    "composite": Decoder._composite,
 }
 
 
@@ -273,6 +345,8 @@ def decode(
     *,
     allow_pickle: bool,
     get_array: Callable[[str], torch.Tensor] | None = None,
+    get_composite: Callable[[Tree], Any] | None = None,
+    classes: Classes | None = None,
 ) -> Any:
     """Rebuild a value from an untrusted tree. Its tensors may be filled afterwards.
 
@@ -280,7 +354,10 @@ def decode(
     a plain, contiguous CPU tensor of the saved dtype and shape.
     """
     try:
-        return Decoder(get_tensor, get_array or get_tensor, allow_pickle).decode(tree)
+        decoder = Decoder(
+            get_tensor, get_array or get_tensor, get_composite, classes or Classes(), allow_pickle
+        )
+        return decoder.decode(tree)
     except CheckpointError:
         raise
     except (ArithmeticError, LookupError, RuntimeError, SyntaxError, TypeError, ValueError) as error:

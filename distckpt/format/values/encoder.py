@@ -9,6 +9,7 @@ import pickle
 from base64 import b64encode
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -17,9 +18,10 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from distckpt.errors import Code, Failure
+from distckpt.errors import Code, Failure, UnsupportedValueError
 from distckpt.format.index import Tree
 from distckpt.format.memory import Unusable, require_memory
+from distckpt.format.values import generators, records
 from distckpt.format.values.types import (
     COLLECTIONS,
     FACTORIES,
@@ -37,6 +39,9 @@ from distckpt.format.values.types import (
 _TAGS = {kind: tag for tag, kind in (COLLECTIONS | NAMESPACES | PATHS).items()}
 _SCALAR_NAMES = {kind: name for name, kind in NUMPY_SCALARS.items()}
 _NUMBER_TYPES = {np.dtype(kind): kind for kind in NUMBERS.values()}
+
+PutTensor = Callable[[str, torch.Tensor], Tree]
+"""Gets a tensor with its dotted key path. Gives the key that it is stored under, or a tree of its own."""
 
 
 class _NoEncoding(Exception):
@@ -60,7 +65,10 @@ class _Pickler(pickle.Pickler):
 class Encoder:
     """One walk over one value."""
 
-    def __init__(self, key: str, put_tensor: Callable[[str, torch.Tensor], str], allow_pickle: bool) -> None:
+    def __init__(self, key: str, put_tensor: PutTensor, allow_pickle: bool, *, as_data: bool = False) -> None:
+        """With `allow_pickle`, records and generators are pickled if they can be, unless `as_data`."""
+        self.needs_version_2 = False
+        self._as_data = as_data or not allow_pickle
         self._put_tensor = put_tensor
         self._allow_pickle = allow_pickle
         self._path: list[Tree] = [key] if key else []
@@ -75,12 +83,32 @@ class Encoder:
             if container := _CONTAINERS.get(kind):
                 return self._descend(container, value)
             if isinstance(value, torch.Tensor):
-                return {"tensor": self._put(value)}
+                return {"tensor": stored} if type(stored := self._put(value)) is str else stored
             if leaf := _LEAVES.get(kind):
                 return leaf(self, value)
-            raise _NoEncoding(f"a {kind.__module__}.{kind.__qualname__}".replace(" builtins.", " "))
+            if kind in generators.KINDS or records.kind_of(kind):
+                return self._object(value)
+            raise _NoEncoding(f"a {records.name_of(kind)}".replace(" builtins.", " "))
         except _NoEncoding as what:
-            return self._pickled(value, str(what))
+            return self.pickled(value, str(what))
+
+    def _object(self, value: Any) -> Tree:
+        if not self._as_data:
+            with suppress(UnsupportedValueError):
+                return self.pickled(value, "")
+        self.needs_version_2 = True
+        return self._descend(
+            Encoder._generator if type(value) in generators.KINDS else Encoder._record, value
+        )
+
+    def _generator(self, value: Any) -> Tree:
+        if (state := generators.state_of(value)) is None:
+            raise _NoEncoding("a generator with an algorithm that is not one of NumPy's own")
+        return {"generator": [generators.KINDS[type(value)], self.encode(state)]}
+
+    def _record(self, value: Any) -> Tree:
+        kind, data, rest = records.take_apart(value)
+        return {"object": [kind, records.name_of(type(value)), self.encode(data), self.encode(rest)]}
 
     def _descend(self, container: Callable[[Encoder, Any], Tree], value: Any) -> Tree:
         if id(value) in self._open:
@@ -100,7 +128,7 @@ class Encoder:
         where = repr(self._key_path()) if self._path else "the value"
         return Failure(Code.UNSUPPORTED, f"cannot save {where}: {reason}.", f"{advice}.").error()
 
-    def _put(self, tensor: torch.Tensor) -> str:
+    def _put(self, tensor: torch.Tensor) -> Tree:
         if self._hashed:
             raise self._refusal(
                 "it has a tensor as a key or set member, and a loaded tensor would never match it",
@@ -108,8 +136,10 @@ class Encoder:
             )
         return self._put_tensor(self._key_path(), tensor)
 
-    def _pickled(self, value: Any, what: str) -> Tree:
-        remedy = "Convert it to built-in types, tensors or NumPy arrays"
+    def pickled(self, value: Any, what: str) -> Tree:
+        remedy = "Convert it to built-in types, a dataclass, tensors or NumPy arrays"
+        if not isinstance(value, type) and hasattr(type(value), "state_dict"):
+            remedy = "Give it a name of its own in the state"
         if not self._allow_pickle:
             raise self._refusal(
                 f"it is {what}, which cannot be stored without pickle",
@@ -308,12 +338,9 @@ _CONTAINERS: dict[type, Callable[[Encoder, Any], Tree]] = {
 }
 
 
-def encode(
-    value: Any, key: str, put_tensor: Callable[[str, torch.Tensor], str], *, allow_pickle: bool
-) -> Tree:
+def encode(value: Any, key: str, put_tensor: PutTensor, *, allow_pickle: bool) -> Tree:
     """Turn `value`, found at `key`, into a tree that shares nothing mutable with it.
 
-    `put_tensor` gets each tensor, and each NumPy array as a tensor, with its dotted key path, and returns
-    the unique key that it is stored under. Compare trees as bytes: in Python, 1 == 1.0 == True.
+    `put_tensor` gets each NumPy array too, as a tensor. Compare trees as bytes: in Python, 1 == 1.0 == True.
     """
     return Encoder(key, put_tensor, allow_pickle).encode(value)

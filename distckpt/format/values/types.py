@@ -18,6 +18,9 @@ MAX_COLLISIONS = 1000
 
 MIN_INT, MAX_INT = -(2**63), 2**63 - 1
 
+LEAVES = frozenset({type(None), bool, int, float, str, bytes})
+"""The commonest types that hold nothing, and that a walk can pass over."""
+
 COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 NAMESPACES: dict[str, Any] = {"namespace": Namespace, "simple_namespace": SimpleNamespace}

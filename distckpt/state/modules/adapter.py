@@ -84,7 +84,17 @@ class ModuleAdapter(Adapter):
             if key not in fields:
                 load.missing.append(key)
             elif _is_extra(key, value):
+                load.classes.learn_from_owner(self.tree.modules.get(key.removesuffix(_EXTRA_STATE)))
                 loaded[key] = load.decode(fields[key], TensorReuse(load, self.models, value, key))
+            elif load.composites.concerns(fields[key], value) and not is_lazy(value):
+                try:
+                    is_given = own is not None and own.needs_copy(key, value)
+                    loaded[key] = (load.composites.like if is_given else load.composites.fill)(
+                        fields[key], value
+                    )
+                    sources[load.locator.identity(value)] = key
+                except Unusable as problem:
+                    load.mismatched[key] = str(problem)
             elif (source := tensor_key(fields[key])) is None:
                 if own and own.decides(key) and own.is_computed(value):
                     loaded[key] = own.value(fields[key])

@@ -15,7 +15,7 @@ from distckpt.errors import UnsupportedValueError
 from distckpt.format.index import Sharing
 from distckpt.format.memory import Unusable
 from distckpt.format.snapshot import Field, ItemSnapshot, SavedItem, Shards
-from distckpt.state import torch_private
+from distckpt.state import composites, torch_private
 from distckpt.state.adapter import (
     OPTIMIZER,
     STRIDES_NOTE,
@@ -79,6 +79,8 @@ class OptimizerAdapter(Adapter):
         states = _by_parameter(packed, self.local)
         kind = VALUE if states is None else OPTIMIZER
         capture = Capture(self.name, kind, self.context.allow_pickle, self.models.locator)
+        if self._is_custom():
+            capture.is_apart = composites.mixed_shards(self.local, capture.locator)
         if states is None:
             capture.add(
                 VALUE,
@@ -177,6 +179,7 @@ class OptimizerAdapter(Adapter):
         if load.mismatched:
             return load.finish(lambda: None)
         pairs = pair_groups(load, slots, len(groups))
+        load.classes.learn_from_owner(self.local)
         source = SavedOptimizer(load)
         targets = StateTargets(load, source, self.local, TensorReuse(load, self.models, None))
         options = {}
@@ -363,10 +366,14 @@ def _fits(load: LoadTargets, source: SavedOptimizer, slot: Slot, part: Part, gro
 
 
 def _bind_loose(load: LoadTargets, key: str, parameter: torch.Tensor) -> None:
-    if (source := tensor_key(load.saved.fields.get(key))) is None:
+    tree = load.saved.fields.get(key)
+    if (source := tensor_key(tree)) is None and not load.composites.concerns(tree, parameter):
         load.missing.append(key)
         return
     try:
+        if source is None or load.composites.concerns(tree, parameter):
+            load.composites.fill(tree, parameter)
+            return
         shards = load.locator.locate(parameter, Sharing.COMPARED)
     except Unusable as problem:
         load.mismatched[key] = str(problem)

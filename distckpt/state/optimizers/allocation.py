@@ -78,7 +78,9 @@ class StateTargets:
             live = {}  # members with no saved state start from zeros
         flat: dict[str, torch.Tensor] = {}
         return [
-            self._source.state(part.name, partial(self._place, parameter, part, own, group, live, flat))
+            self._source.state(
+                part.name, partial(self._place, parameter, part, own, group, live, flat), parameter
+            )
             for part, own in zip(fitting, names, strict=True)
         ]
 
@@ -142,6 +144,8 @@ class StateTargets:
         return live
 
     def _mirror(self, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if self._intake.locator.is_composite(parameter):
+            return self._intake.composites.dense_like(parameter, dtype)
         if on_xla(parameter):
             from distckpt.process.xla_private import empty_like
 

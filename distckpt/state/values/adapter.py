@@ -1,30 +1,38 @@
-"""Objects with `state_dict` and `load_state_dict`, plain dicts, tensors and generators.
+"""Objects with `state_dict` and `load_state_dict`, and plain values: dicts, configs, tensors and generators.
 
 Each is saved as one value, so ranks whose dicts have different keys get their own dicts back.
 """
 
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping, MutableMapping
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from distckpt.errors import StateMismatchError
+from distckpt.errors import StateMismatchError, UnsupportedValueError
 from distckpt.format.index import Sharing
 from distckpt.format.snapshot import ItemSnapshot, SavedItem
+from distckpt.format.values import generators, records
+from distckpt.format.values.types import LEAVES, NAMESPACES
 from distckpt.state.adapter import VALUE, Adapter, Capture, Context, Restore, home_notes
 from distckpt.state.models import Models
 from distckpt.state.saved import whole_value
 from distckpt.state.targets import LoadTargets, tensor_key
+from distckpt.state.values import containers
 from distckpt.state.values.reuse import TensorReuse, is_trained
+from distckpt.state.values.updates import SHARED_NOTE, Updates
 
 
 class StatefulAdapter(Adapter):
     """Subclasses for other objects override `get` and `put`."""
 
     sharing = Sharing.COMPARED
+    as_data = False
+    """See `Capture`."""
 
     def __init__(self, name: str, obj: Any, context: Context, models: Models) -> None:
         self.name = name
@@ -48,14 +56,16 @@ class StatefulAdapter(Adapter):
 
     def capture(self) -> ItemSnapshot:
         capture = Capture(self.name, VALUE, self.context.allow_pickle)
+        capture.as_data = self.as_data
         capture.add(VALUE, self.get(), self.sharing, path="")
         capture.snapshot.notes.update(home_notes(capture.snapshot.tensors))
         return capture.snapshot
 
     def prepare(self, saved: SavedItem) -> Restore:
         load = LoadTargets(saved, self.context.allow_pickle)
-        value = whole_value(load, TensorReuse(load, self.models, self.reusable(), must_stay=self._must_stay))
-        return self._restore(load, value)
+        load.classes.learn_from_owner(self.obj)
+        reuse = TensorReuse(load, self.models, self.reusable(), "", self._must_stay, self._must_wait(load))
+        return self._restore(load, whole_value(load, reuse))
 
     def _restore(self, load: LoadTargets, value: Any) -> Restore:
         return load.finish(partial(self.put, value))
@@ -63,13 +73,99 @@ class StatefulAdapter(Adapter):
     def _must_stay(self, tensor: torch.Tensor) -> bool:
         return is_trained(tensor)
 
+    def _must_wait(self, load: LoadTargets) -> Callable[[torch.Tensor, bool], bool]:
+        return lambda *_: False
 
-class DictAdapter(StatefulAdapter):
+
+class PlainItems:
+    """The items of one call that have no loading code. They may share objects with each other."""
+
+    def __init__(self, state: Mapping[str, Any], models: Models) -> None:
+        self.state, self._models = state, models
+        self.objects: dict[str, Any] = {}
+
+    @cached_property
+    def updates(self) -> Updates:
+        return Updates(self.objects, self.state, self._models)
+
+    def note(self, name: str) -> dict[str, str]:
+        """For an item's snapshot: which of its paths lead to what others lead to as well."""
+        return {SHARED_NOTE: self.updates.shared_paths(name) if self._may_share else "{}"}
+
+    @cached_property
+    def _may_share(self) -> bool:
+        """Most states have only numbers and text, in dicts and lists of their own."""
+        pending, seen = list(self.objects.values()), set()
+        while pending:
+            if type(value := pending.pop()) not in (dict, list) or id(value) in seen:
+                return True
+            seen.add(id(value))
+            held = value.values() if type(value) is dict else value
+            pending += [each for each in held if type(each) not in LEAVES]
+        return False
+
+
+class PlainAdapter(StatefulAdapter):
+    """An item with no loading code. The registry has it `join` the others."""
+
+    peers: PlainItems
+
+    def join(self, peers: PlainItems) -> None:
+        self.peers, peers.objects[self.name] = peers, self.obj
+
     def get(self) -> Any:
-        return self.obj if type(self.obj) in (dict, OrderedDict, Counter) else dict(self.obj)
+        return self.obj
 
     def put(self, value: Any) -> None:
-        _refill(self.obj, value, set())
+        self.peers.updates.apply(self.name)
+
+    def capture(self) -> ItemSnapshot:
+        snapshot = super().capture()
+        snapshot.notes.update(self.peers.note(self.name))
+        return snapshot
+
+    def _restore(self, load: LoadTargets, value: Any) -> Restore:
+        (updates := self.peers.updates).offer(self.name, value, load)
+        return replace(super()._restore(load, value), is_late=updates.waits_for_modules(self.name))
+
+    def _must_wait(self, load: LoadTargets) -> Callable[[torch.Tensor, bool], bool]:
+        return self.peers.updates.must_wait(self.name, load)
+
+
+class ObjectAdapter(PlainAdapter):
+    """A dataclass, a config, a random generator or the like."""
+
+    as_data = True
+
+    @staticmethod
+    def takes(obj: Any) -> bool:
+        kind = type(obj)
+        if isinstance(obj, np.generic | dict):
+            return False
+        if isinstance(obj, Mapping):
+            return records.kind_of(kind) == records.OMEGACONF
+        return kind in generators.KINDS or kind in NAMESPACES.values() or records.kind_of(kind) is not None
+
+    def join(self, peers: PlainItems) -> None:
+        if not (containers.has_content(self.obj) or isinstance(peers.state, MutableMapping)):
+            raise UnsupportedValueError(
+                f"state[{self.name!r}] is a {type(self.obj).__name__}, which a load has to replace. "
+                "Make the state a dict."
+            )
+        super().join(peers)
+
+    def _restore(self, load: LoadTargets, value: Any) -> Restore:
+        if not containers.can_take(self.obj, value):
+            found = records.name_of(type(value)).removeprefix("builtins.")
+            other = "another form of " * (type(value) is type(self.obj))
+            load.misfit("", f"{other}a {found}", f"a {type(self.obj).__name__}")
+            return Restore({}, lambda: None, mismatched=load.mismatched)
+        return super()._restore(load, value)
+
+
+class DictAdapter(PlainAdapter):
+    def get(self) -> Any:
+        return self.obj if type(self.obj) in (dict, OrderedDict, Counter) else dict(self.obj)
 
     def _restore(self, load: LoadTargets, value: Any) -> Restore:
         if not isinstance(value, Mapping):
@@ -85,16 +181,14 @@ class DictAdapter(StatefulAdapter):
         return super()._restore(load, {**value, **kept})
 
 
-class TensorAdapter(StatefulAdapter):
-    def get(self) -> Any:
-        return self.obj
-
+class TensorAdapter(PlainAdapter):
     def put(self, value: Any) -> None:
         """It was read in place."""
 
     def prepare(self, saved: SavedItem) -> Restore:
-        if saved.kind != VALUE or tensor_key(saved.fields.get(VALUE)) != VALUE:
-            return LoadTargets(saved, False).wrong_kind("a tensor")
+        load, tree = LoadTargets(saved, False), saved.fields.get(VALUE)
+        if saved.kind != VALUE or not (tensor_key(tree) == VALUE or load.composites.concerns(tree, self.obj)):
+            return load.wrong_kind("a tensor")
         return super().prepare(saved)
 
     def _must_stay(self, tensor: torch.Tensor) -> bool:
@@ -117,26 +211,3 @@ class GeneratorAdapter(StatefulAdapter):
             load.targets.clear()
             return load.wrong_kind(f"the state of a generator on {self.obj.device.type}")
         return super()._restore(load, value)
-
-
-def _refill(live: MutableMapping[Any, Any], saved: Mapping[Any, Any], used: set[int]) -> None:
-    """Make `live` equal to `saved`, keeping the containers in it, to which the caller may hold references."""
-    used.add(id(live))
-    before = dict(live)
-    live.clear()
-    for key, value in saved.items():
-        old: Any = before.get(key)
-        if type(old) is type(value) and id(old) not in used:
-            if isinstance(old, dict):
-                _refill(old, value, used)
-                if isinstance(old, defaultdict):
-                    old.default_factory = value.default_factory
-                elif isinstance(old, OrderedDict):
-                    old.__dict__ = vars(value)
-                value = old
-            elif isinstance(old, list | set) or (isinstance(old, deque) and old.maxlen == value.maxlen):
-                used.add(id(old))
-                old.clear()
-                (old.update if isinstance(old, set) else old.extend)(value)
-                value = old
-        live[key] = value

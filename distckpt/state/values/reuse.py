@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from distckpt.format.index import Sharing
+from distckpt.format.index import Sharing, Tree
 from distckpt.format.memory import Unusable
-from distckpt.format.values.encoder import encode
+from distckpt.format.values.encoder import Encoder
 from distckpt.state.adapter import HOME_NOTE, WAS_ON_DEVICE, WAS_SHARDED, free_key
 from distckpt.state.models import Models
 from distckpt.state.shards import on_xla
@@ -29,14 +29,21 @@ class TensorReuse:
         live: Any,
         path: str = "",
         must_stay: Callable[[torch.Tensor], bool] = is_trained,
+        must_wait: Callable[[torch.Tensor, bool], bool] = lambda *_: False,
     ) -> None:
-        """`must_stay` tells the tensors that others hold, so that new ones could not take their places."""
+        """`must_stay` tells the tensors that others hold, so that new ones could not take their places.
+
+        `must_wait` gets a tensor and whether it must stay, and tells those that other paths lead to as well.
+        """
         models.settle()
+        load.classes.learn(live)
+        self._must_wait = must_wait
         self._intake = load
         self._models = models
         self._live = _tensors_in(live, path)
         self._must_stay = must_stay
         self._taken: set[Hashable] = set()
+        self._composites: dict[str, Any] = {}
 
     def __call__(self, key: str) -> torch.Tensor:
         load = self._intake
@@ -47,6 +54,8 @@ class TensorReuse:
         try:
             shards = load.locator.locate(tensor, Sharing.COMPARED)
         except Unusable as problem:
+            if keeps_layout and load.locator.is_composite(tensor):
+                return self.composite({"tensor": key})
             if not keeps_layout:
                 return self._new(key)
             load.mismatched[key] = str(problem)
@@ -54,18 +63,53 @@ class TensorReuse:
         if keeps_layout and shards.shape != spec.shape:
             load.misfit(key, spec.shape, shards.shape)
             return tensor
-        # A fresh object's tensors may be one another, or a model's, where the saved ones had parted.
-        identity = load.locator.identity(tensor)
-        borrowed = identity in self._taken or (not self._must_stay(tensor) and self._models.hold(identity))
+        borrowed = self._is_borrowed(tensor)
         if keeps_layout and borrowed:
             return self._like(key, tensor)
         if not keeps_layout and (
             borrowed or (shards.dtype, shards.shape) != spec or not _is_writable(tensor)
         ):
             return self._new(key) if tensor.is_cpu else load.fresh(key, tensor.device)
-        self._taken.add(identity)
+        self._taken.add(load.locator.identity(tensor))
         load.bind(key, shards)
         return tensor
+
+    def composite(self, tree: Tree) -> Any:
+        """The same for a sparse or quantized tensor, or a subclass."""
+        load = self._intake
+        node = load.composites.node(tree)
+        if node.key not in self._composites:
+            like = self._live.get(node.key)
+            if like is not None and self._fills(tree, like):
+                self._composites[node.key] = like
+            else:
+                home = load.saved.notes.get(HOME_NOTE + node.key)
+                if like is None and home == WAS_SHARDED:
+                    like = self._models.parameter_like(node.key, node.shape)
+                elif like is None and home == WAS_ON_DEVICE:
+                    like = torch.empty(0, device=self._models.device)
+                self._composites[node.key] = load.composites.new(tree, like)
+        return self._composites[node.key]
+
+    def _fills(self, tree: Tree, live: torch.Tensor) -> bool:
+        composites, must_stay = self._intake.composites, self._must_stay(live)
+        if self._is_borrowed(live) or not (must_stay or composites.are_alike(tree, live)):
+            return False
+        try:
+            composites.fill(tree, live)
+        except Unusable as problem:
+            if not must_stay:
+                return False
+            self._intake.mismatched[composites.node(tree).key] = str(problem)
+        self._taken.add(self._intake.locator.identity(live))
+        return True
+
+    def _is_borrowed(self, tensor: torch.Tensor) -> bool:
+        """A fresh object's tensors may be one another, or a model's, where the saved ones had parted."""
+        identity, must_stay = self._intake.locator.identity(tensor), self._must_stay(tensor)
+        if identity in self._taken or self._must_wait(tensor, must_stay):
+            return True
+        return not must_stay and self._models.hold(identity)
 
     def _new(self, key: str) -> torch.Tensor:
         """For a tensor that the fresh object lacks, as an EMA may before its first update."""
@@ -82,6 +126,11 @@ class TensorReuse:
         return tensor
 
 
+class _Finder(Encoder):
+    def pickled(self, value: Any, what: str) -> Tree:
+        return None
+
+
 def _tensors_in(value: Any, path: str) -> dict[str, torch.Tensor]:
     """The tensors in a value, under the keys that a save would give them, were none tied."""
     found: dict[str, torch.Tensor] = {}
@@ -92,7 +141,7 @@ def _tensors_in(value: Any, path: str) -> dict[str, torch.Tensor]:
 
     # What a fresh object holds beside its tensors is about to be replaced, and need not be savable.
     with suppress(TypeError):
-        encode(value, path, put, allow_pickle=True)
+        _Finder(path, put, allow_pickle=True, as_data=True).encode(value)
     return found
 
 
