@@ -24,12 +24,14 @@ if TYPE_CHECKING:
     from distckpt.api.manager import CheckpointManager
     from distckpt.state.declared import PerRank, Replicated
     from distckpt.state.loaders.resumable import ResumableLoader
+    from distckpt.state.trainable import Trainable
 
 # Imported on first use, so that the command line can list a root without importing torch.
 _HOMES = {
     "CheckpointManager": "api.manager",
     "PerRank": "state.declared",
     "Replicated": "state.declared",
+    "Trainable": "state.trainable",
     "ResumableLoader": "state.loaders.resumable",
     "check_resume": "api.checking",
     "list_checkpoints": "api.listing",
@@ -53,6 +55,7 @@ __all__ = [
     "StateMismatchError",
     "StepConflictError",
     "StorageError",
+    "Trainable",
     "UnsupportedValueError",
     "check_resume",
     "list_checkpoints",

@@ -17,7 +17,7 @@ SIGNATURES = {
     ),
     "CheckpointManager.save": "(self, step, metrics=None)",
     "CheckpointManager.maybe_save": "(self, step, metrics=None)",
-    "CheckpointManager.resume": "(self, *, strict=True)",
+    "CheckpointManager.resume": "(self, *, strict=True, keep_options=None)",
     "CheckpointManager.load": "(self, which='latest', *, only=None, strict=True)",
     "CheckpointManager.checkpoints": "(self)",
     "CheckpointManager.latest": "(self)",
@@ -30,6 +30,7 @@ SIGNATURES = {
     "list_checkpoints": "(root, *, storage_options=None)",
     "save_file": f"(obj, path, *, {SHARED})",
     "PerRank": "(obj)",
+    "Trainable": "(module)",
     "Replicated": "(obj)",
     "ResumableLoader": (
         "(dataset, batch_size, *, shuffle=False, seed=0, process_group=None, distributed=True, "

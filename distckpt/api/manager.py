@@ -33,7 +33,9 @@ from distckpt.saving.pipeline import Saved, SaveRequest, collect, store, why_bus
 from distckpt.saving.plan import Plan
 from distckpt.saving.schedule import Interval, Pacer, Pulse, Schedule, evaluate
 from distckpt.state.adapter import Adapter, Context
+from distckpt.state.optimizers.settings import Settings
 from distckpt.state.registry import adapt
+from distckpt.state.trainable import fingerprint_weights, marked_items, without_base
 from distckpt.storage import PathLike
 
 Metrics = Mapping[str, Any]
@@ -90,8 +92,11 @@ class CheckpointManager:
                     storage_options=options.storage_options(storage_options),
                     allow_pickle=options.flag("allow_pickle", allow_pickle),
                 )
-                for adapter in self._adapters().values():
+                adapters = self._adapters()
+                for adapter in adapters.values():
                     adapter.check()
+                self._settings = Settings(warns=ranks.leads)
+                self._settings.follow(adapters)
                 self._pacer = Pacer(ranks, chosen.save_every, chosen.save_on_signals)
                 on_failure.callback(self._pacer.close, quietly=True)
                 ranks.decide(chosen.as_text(), dict[str, str], options.require_same)
@@ -103,6 +108,8 @@ class CheckpointManager:
                 (second if second and second.call else ranks).progress()
 
             with ranks.meeting(call):
+                with ranks.together("fingerprinting the base weights"):
+                    self._base = fingerprint_weights(ranks, adapters, marked_items(state))
                 self._run, self._records = open_run(ranks, root, chosen, progress)
             on_failure.pop_all()
         self._background = Background(second, self._run) if second else None
@@ -122,7 +129,8 @@ class CheckpointManager:
         """
         call = Call("save", step := step_number(step))
         ranks, background = self._begin(), self._background
-        request = SaveRequest(step, metrics, self._intact_adapters, self._options.reuse_unchanged)
+        adapters = self._without_base(call) if self._base else self._intact_adapters
+        request = SaveRequest(step, metrics, adapters, self._options.reuse_unchanged, self._settings.notes)
         with ranks.meeting(call, wait=False):
             collected = collect(
                 ranks, self._run, request, self._plan, background.stage if background else None
@@ -162,9 +170,18 @@ class CheckpointManager:
         self.wait()
         raise self._pacer.stop(pulse.signal, step)
 
-    def resume(self, *, strict: bool = True) -> int:
-        """Load the newest good checkpoint and return its step, or 0 if the root has none yet."""
-        loaded = self._load(Call("resume"), None, None, strict)
+    def resume(self, *, strict: bool = True, keep_options: Iterable[str] | None = None) -> int:
+        """Load the newest good checkpoint and return its step, or 0 if the root has none yet.
+
+        The optimizer options in `keep_options`, such as "lr", keep this script's values. A schedule goes on
+        from its saved position, scaled to the new rate.
+        """
+        keep = options.option_names(keep_options)
+        call = Call("resume", arguments=f"keep_options={sorted(keep)}" if keep else "")
+        if keep:  # also in a run's first job, which loads nothing
+            with self._begin().meeting(call), self._ranks.checking_arguments():
+                self._settings.follow(self._adapters(), keep)
+        loaded = self._load(call, None, None, strict, keep=keep)
         self._resumable = loaded.step if loaded else None
         return loaded.step if loaded else 0
 
@@ -233,6 +250,12 @@ class CheckpointManager:
             self._guard.require_intact()
         return self._adapters()
 
+    def _without_base(self, call: Call) -> Callable[[], dict[str, Adapter]]:
+        with self._ranks.meeting(call), self._ranks.together("comparing the base weights"):
+            adapters = self._intact_adapters()
+            now = fingerprint_weights(self._ranks, adapters, self._base, only_frozen=True)
+        return lambda: without_base(adapters, self._base, now)
+
     def _begin(self) -> Ranks:
         """Start a collective call: nothing of this rank's may still be under way."""
         self._require_open()
@@ -254,13 +277,23 @@ class CheckpointManager:
         return pulse
 
     def _load(
-        self, call: Call, which: int | str | None, only: list[str] | None, strict: bool
+        self,
+        call: Call,
+        which: int | str | None,
+        only: list[str] | None,
+        strict: bool,
+        keep: list[str] | None = None,
     ) -> Checkpoint | None:
-        request = LoadRequest(self._adapters, only, options.flag("strict", strict), self._options.on_resize)
+        def adapters() -> dict[str, Adapter]:
+            return self._settings.follow(self._adapters(), keep or ())
+
+        request = LoadRequest(adapters, only, options.flag("strict", strict), self._options.on_resize)
         ranks, run = self._begin(), self._run
         selection = Selection(run.leader.history, which, self._options.retention) if run.leader else None
         self._resumable = None
         loaded, self._records = load_state(ranks, call, run, selection, request, self._guard)
+        if loaded is not None:
+            self._settings.after_load(self._adapters(), keep)
         if only is None:
             self._interval = Interval(loaded.step if loaded else 0, time.monotonic())
         return loaded

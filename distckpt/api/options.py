@@ -93,6 +93,16 @@ def item_names(only: Iterable[str] | None) -> list[str] | None:
     return names
 
 
+def option_names(keep_options: Iterable[str] | None) -> list[str]:
+    """Names, or text that lists them, as it comes from a command line."""
+    if keep_options is None or isinstance(keep_options, str):
+        return (keep_options or "").replace(",", " ").split()
+    names = list(keep_options) if isinstance(keep_options, Iterable) else [keep_options]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"keep_options must list optimizer options, as in ['lr'], not {keep_options!r:.80}.")
+    return names
+
+
 def storage_options(options: object) -> Mapping[str, Any] | None:
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f"storage_options must be a dict for fsspec, not {type(options).__name__}.")

@@ -27,6 +27,7 @@ from distckpt.run.catalog import Entry
 from distckpt.run.coordinator import Run
 from distckpt.state.registry import in_order
 from distckpt.state.shards import synchronize
+from distckpt.state.trainable import BASE_NOTE, fingerprint_weights, onto_base
 from distckpt.storage import MissingFileError
 
 _PARTLY_LOADED = Outcome(Result.PARTLY_LOADED)
@@ -92,6 +93,7 @@ def _load(
             adapters = request.adapters()
             order = ranks.broadcast(list(adapters), list[str])
             request = replace(request, adapters=partial(in_order, adapters, order))
+        request = _onto_base(ranks, reader.stored, request)
         with ranks.together("matching state"):
             restores, record = match(ranks, reader, request, choice.record)
         targets = {name: restore.targets for name, restore in restores.items()}
@@ -105,6 +107,17 @@ def _load(
         record = conclude(ranks, restores, request, record)
     guard.end(restores)
     return record
+
+
+def _onto_base(ranks: Ranks, stored: StoredCheckpoint, request: LoadRequest) -> LoadRequest:
+    """Where the checkpoint leaves out a module's base weights, find out which the module has now."""
+    items = stored.index.items
+    names = [name for name in request.only or items if name in items and BASE_NOTE in items[name].notes]
+    if not names:
+        return request
+    with ranks.together("comparing the base weights"):
+        now = fingerprint_weights(ranks, adapters := request.adapters(), names)
+    return replace(request, adapters=lambda: onto_base(adapters, now))
 
 
 def _describe(entry: Entry, run: Run) -> _Choice:

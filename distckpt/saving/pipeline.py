@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from functools import partial
 from typing import Any
@@ -59,6 +59,8 @@ class SaveRequest:
     metrics: Mapping[str, Any] | None
     adapters: Callable[[], Mapping[str, Adapter]]
     reuse_unchanged: bool = False
+    notes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """To add to those of the items, by name."""
 
 
 @dataclass(frozen=True)
@@ -190,6 +192,8 @@ def _capture(
             items()  # the other ranks' adapters may be waiting in a collective
         raise
     snapshot = items()
+    for name in snapshot.keys() & request.notes.keys():
+        snapshot[name].notes.update(request.notes[name])
     synchronize(live_tensors(snapshot))
     return metrics, snapshot
 

@@ -112,6 +112,10 @@ class Wrapping(Adapter):
         return self.inner.busy()
 
 
+def innermost(adapter: Adapter) -> Adapter:
+    return innermost(adapter.inner) if isinstance(adapter, Wrapping) else adapter
+
+
 class Capture:
     """Gives every tensor a key of its own, and tied tensors the same one."""
 

@@ -23,6 +23,7 @@ from distckpt.state.modules.adapter import ModuleAdapter
 from distckpt.state.optimizers.adapter import OptimizerAdapter
 from distckpt.state.optimizers.scheduler import SchedulerAdapter
 from distckpt.state.torch_private import imported
+from distckpt.state.trainable import Trainable, trainable_module
 from distckpt.state.values.adapter import (
     DictAdapter,
     GeneratorAdapter,
@@ -141,7 +142,7 @@ def adapt(state: Mapping[str, Any], context: Context, *, rng: bool = True) -> di
         if isinstance(inner, PlainAdapter):
             inner.join(plain_items)
         adapters[name] = wrapped(obj, inner)
-        if state[name] is not obj:
+        if isinstance(state[name], PerRank | Replicated):
             partitioned = isinstance(inner, OptimizerAdapter) and inner.is_partitioned()
             adapters[name] = declared(state[name], adapters[name], context.rank, partitioned)
     if rng:
@@ -189,7 +190,7 @@ def unmarked(name: str, item: Any) -> Any:
         item = item.obj
         if isinstance(item, PerRank | Replicated):
             raise UnsupportedValueError(f"state[{name!r}] is marked twice. Use one PerRank or Replicated.")
-    return item
+    return trainable_module(name, item) if isinstance(item, Trainable) else item
 
 
 def _check_not_stale(name: str, obj: Mapping[Any, Any]) -> None:

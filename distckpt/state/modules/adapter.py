@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
@@ -36,6 +36,8 @@ class ModuleAdapter(Adapter):
         self.module = module
         self.context = context
         self.models = models
+        self.unchanged: Collection[str] = ()
+        """Keys that the checkpoint leaves out, and that are known to hold what it would have."""
 
     @cached_property
     def tree(self) -> ModuleTree:
@@ -81,7 +83,9 @@ class ModuleAdapter(Adapter):
         sources: dict[Hashable, str] = {}
         equal = _equal_tensors(saved)
         for key, value in live.items():
-            if key not in fields:
+            if key in self.unchanged:
+                loaded[key] = value
+            elif key not in fields:
                 load.missing.append(key)
             elif _is_extra(key, value):
                 load.classes.learn_from_owner(self.tree.modules.get(key.removesuffix(_EXTRA_STATE)))
