@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -70,7 +70,10 @@ class ModuleTree:
         method = self.root.state_dict
         try:
             with self.unwrapped():
-                return method(keep_vars=True) if accepts(method, "keep_vars") else method()
+                if accepts(method, "keep_vars"):
+                    with suppress(RuntimeError):  # torchmetrics, for one, can copy only detached tensors
+                        return method(keep_vars=True)
+                return self._with_own_tensors(method())
         except RuntimeError as error:
             if not self.flattened:
                 raise
@@ -78,6 +81,15 @@ class ModuleTree:
                 f"the state_dict() of a {type(self.root).__name__}, or a hook of it, failed with {error!r}. "
                 f"It may need the parameters' values. {_NO_WHOLE_PARAMETERS}"
             ) from error
+
+    def _with_own_tensors(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Put the parameters and buffers, which are known by `id`, in the places of their detached views."""
+        identity = Locator().identity
+        own = {identity(each): each for each in (*self.parameters.values(), *self.root.buffers())}
+        for key, value in list(state.items()):
+            if isinstance(value, torch.Tensor) and identity(value) in own:
+                state[key] = own[identity(value)]
+        return state
 
     def is_all_in(self, state: Mapping[str, Any]) -> bool:
         """Whether a state dict plainly has every parameter, at its full size."""

@@ -207,7 +207,7 @@ def test_a_metrics_state_may_change_its_dtype_and_shape(tmp_path):
 
     used, fresh = make(), make()
     for metric in used:
-        metric.update(torch.rand(5, 3).double(), torch.rand(5, 3).double())
+        metric.update(torch.rand(5, 3, requires_grad=True).double(), torch.rand(5, 3).double())
     save(tmp_path, {"metrics": used})
     load(tmp_path, {"metrics": fresh})
     assert_same(fresh.state_dict(), used.state_dict())

@@ -59,7 +59,7 @@ class ModuleAdapter(Adapter):
             snapshot.fields[key] = Field(capture.encode(value, key, locate), sharing)
             if isinstance(value, nn.Parameter) and not value.requires_grad and key in snapshot.tensors:
                 snapshot.tensors[key] = msgspec.structs.replace(snapshot.tensors[key], frozen=True)
-            if _is_extra(key, value):
+            if not (isinstance(value, nn.Parameter) or id(value) in tree.buffers):
                 added = islice(reversed(snapshot.tensors.items()), len(snapshot.tensors) - count)
                 snapshot.notes.update(home_notes(dict(added)))
         for kind in dict.fromkeys(map(type, tree.modules.values())):

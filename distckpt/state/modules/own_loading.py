@@ -33,7 +33,8 @@ class OwnLoading:
     def __init__(
         self, name: str, tree: ModuleTree, models: Models, load: LoadTargets, live: Mapping[str, Any]
     ) -> None:
-        self._name, self._tree, self._models, self._load, self._live = name, tree, models, load, live
+        self._name, self._tree, self._load, self._live = name, tree, load, live
+        self._new = TensorReuse(load, models, None)
         self.loaded: dict[str, Any] = OrderedDict()
         self.verdict = Verdict()
         self._scopes = {
@@ -79,7 +80,7 @@ class OwnLoading:
 
     def value(self, tree: Tree) -> Any:
         """A saved entry that has no like in the live state dict."""
-        return self._load.decode(tree, TensorReuse(self._load, self._models, None))
+        return self._load.decode(tree, self._new)
 
     def defer(self, fields: Mapping[str, Tree]) -> None:
         """Leave it to the loading code whether the keys that only one side has are a mismatch."""
@@ -88,7 +89,7 @@ class OwnLoading:
         load.missing = [key for key in load.missing if not self.decides(key)]
         for key in filter(self.decides, load.unclaimed):
             source = tensor_key(fields[key])
-            self.loaded[key] = self.value(fields[key]) if source is None else load.fresh(source)
+            self.loaded[key] = self.value(fields[key]) if source is None else self._new(source)
             self.verdict.offered[key] = partial(self._withdraw, key, source)
 
     def apply(self) -> None:

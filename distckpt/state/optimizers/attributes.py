@@ -1,4 +1,4 @@
-"""Tensors that an optimizer keeps in attributes and leaves out of its state dict.
+"""Tensors and generators that an optimizer keeps in attributes and leaves out of its state dict.
 
 A copy of the weights that was made when the optimizer was built would overwrite the resumed ones at the next
 step, and an optimizer inside another would start afresh. So these are saved beside the state dict, in an
@@ -183,6 +183,8 @@ class Attributes:
             or any(value is it for it in self._models.items)
         ):
             return _KEPT
+        if isinstance(value, torch.Generator):
+            return "generator", self._outline(value.get_state(), sparing)
         if not isinstance(value, dict | list | tuple | deque):
             return self._object(value, sparing) if self._is_part(value) else _KEPT
         self._open.add(id(value))
@@ -255,6 +257,11 @@ class Attributes:
                     name: self._merge(own.get(name), item, rehearsing) for name, item in entries.items()
                 }
                 own.update({} if rehearsing else values)
+            case "generator", torch.Tensor() as state if isinstance(live, torch.Generator):
+                if state.shape != live.get_state().shape:
+                    raise TypeError("it is on another kind of device")
+                if not rehearsing:
+                    live.set_state(state)
             case "parameter", int(number):
                 return self._parameters[number]
             case tuple():
