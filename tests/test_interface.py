@@ -18,13 +18,18 @@ SIGNATURES = {
     "CheckpointManager.save": "(self, step, metrics=None)",
     "CheckpointManager.maybe_save": "(self, step, metrics=None)",
     "CheckpointManager.resume": "(self, *, strict=True, keep_options=None)",
-    "CheckpointManager.load": "(self, which='latest', *, only=None, strict=True)",
+    "CheckpointManager.load": (
+        "(self, which='latest', *, only=None, strict=True, rename=None, allow_shape_change=None)"
+    ),
     "CheckpointManager.checkpoints": "(self)",
     "CheckpointManager.latest": "(self)",
     "CheckpointManager.best": "(self)",
     "CheckpointManager.wait": "(self)",
     "CheckpointManager.close": "(self)",
-    "load": f"(path, state, *, only=None, strict=True, on_resize='error', allow_pickle=False, {SHARED})",
+    "load": (
+        "(path, state, *, only=None, strict=True, rename=None, allow_shape_change=None, "
+        f"on_resize='error', allow_pickle=False, {SHARED})"
+    ),
     "read": "(path, *, only=None, allow_pickle=False, storage_options=None)",
     "check_resume": "(build, *, steps=3, **options)",
     "list_checkpoints": "(root, *, storage_options=None)",

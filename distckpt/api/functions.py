@@ -14,15 +14,17 @@ from distckpt.format.reader import CheckpointReader
 from distckpt.loading.guard import PartialLoadGuard
 from distckpt.loading.matching import LoadRequest
 from distckpt.loading.pipeline import load_state
+from distckpt.loading.renaming import Rename
 from distckpt.loading.replicas import warn_of_first_replica
 from distckpt.loading.selection import Selection, with_checkpoint
+from distckpt.loading.weights import Weights, find_weights, load_weights
 from distckpt.run.catalog import Entry
 from distckpt.run.coordinator import Run
 from distckpt.saving.single_file import write_file
 from distckpt.state.adapter import Context
 from distckpt.state.registry import adapt
 from distckpt.state.saved import rebuild
-from distckpt.storage import PathLike, open_directory, open_file
+from distckpt.storage import PathLike, Storage, open_directory, open_file
 
 
 def load(
@@ -31,6 +33,8 @@ def load(
     *,
     only: Iterable[str] | None = None,
     strict: bool = True,
+    rename: Rename | None = None,
+    allow_shape_change: Iterable[str] | None = None,
     on_resize: str = "error",
     allow_pickle: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -40,7 +44,9 @@ def load(
 ) -> Checkpoint:
     """Load a checkpoint directory, or a root's newest, into live objects. Every rank calls it.
 
-    It needs no write access. The arguments are those of `CheckpointManager` and its `load`.
+    `path` may also be another tool's weights, which fill the state's module: a Hugging Face model's folder,
+    a safetensors file or a torch file. It needs no write access.
+    The arguments are those of `CheckpointManager` and its `load`.
     """
     call, distributed = Call("distckpt.load"), options.flag("distributed", distributed)
     with connected(call, process_group, distributed, options.seconds(timeout)) as ranks:
@@ -55,8 +61,18 @@ def load(
                 options.item_names(only),
                 options.flag("strict", strict),
                 options.one_of("on_resize", on_resize, options.ON_RESIZE),
+                options.changes(rename, allow_shape_change),
             )
-            selection = Selection.at(storage) if ranks.leads else None
+            found = find_weights(storage) if ranks.leads else None
+            selection = Selection.at(storage) if ranks.leads and found is None else None
+            weights = ranks.broadcast(found, Weights | None)
+        if weights is not None:
+
+            def as_file() -> tuple[Storage, str]:
+                directory, name = open_file(path, storage_options, for_writing=False)
+                return directory.reporting_to(ranks.progress), name
+
+            return load_weights(ranks, call, storage, weights, as_file, request, allow_pickle)
         run = Run(storage, None, None, None)
         loaded = load_state(ranks, call, run, selection, request, PartialLoadGuard()).checkpoint
     assert loaded is not None

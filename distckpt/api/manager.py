@@ -21,9 +21,11 @@ from distckpt.comm.group import find_group
 from distckpt.comm.ranks import Ranks
 from distckpt.errors import CheckpointError
 from distckpt.format.manifest import step_number
+from distckpt.loading.fitting import NO_CHANGES, Changes
 from distckpt.loading.guard import PartialLoadGuard
 from distckpt.loading.matching import LoadRequest
 from distckpt.loading.pipeline import load_state
+from distckpt.loading.renaming import Rename
 from distckpt.loading.selection import Selection
 from distckpt.process.collector import collector_paused
 from distckpt.process.signals import parse_signals
@@ -191,11 +193,17 @@ class CheckpointManager:
         *,
         only: Iterable[str] | None = None,
         strict: bool = True,
+        rename: Rename | None = None,
+        allow_shape_change: Iterable[str] | None = None,
     ) -> Checkpoint:
-        """Load a step, "latest" or "best", with no fallback. `only` names the items to load."""
+        """Load a step, "latest" or "best", with no fallback. `only` names the items to load.
+
+        `rename` maps the prefixes of saved module keys to live ones. Keys that match a glob in
+        `allow_shape_change` get the part that their saved and live shapes share.
+        """
         which, names = options.which_checkpoint(which), options.item_names(only)
         call = Call("load", arguments=f"{which!r}, only={sorted(names)}" if names else repr(which))
-        loaded = self._load(call, which, names, strict)
+        loaded = self._load(call, which, names, strict, options.changes(rename, allow_shape_change))
         assert loaded is not None
         return loaded
 
@@ -282,12 +290,15 @@ class CheckpointManager:
         which: int | str | None,
         only: list[str] | None,
         strict: bool,
+        changes: Changes = NO_CHANGES,
         keep: list[str] | None = None,
     ) -> Checkpoint | None:
         def adapters() -> dict[str, Adapter]:
             return self._settings.follow(self._adapters(), keep or ())
 
-        request = LoadRequest(adapters, only, options.flag("strict", strict), self._options.on_resize)
+        request = LoadRequest(
+            adapters, only, options.flag("strict", strict), self._options.on_resize, changes
+        )
         ranks, run = self._begin(), self._run
         selection = Selection(run.leader.history, which, self._options.retention) if run.leader else None
         self._resumable = None

@@ -6,11 +6,13 @@ import signal
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from distckpt.checkpoint import Checkpoint
 from distckpt.errors import name_ranks
 from distckpt.format.manifest import Format, step_number
+from distckpt.loading.fitting import Changes
+from distckpt.loading.renaming import Rename
 from distckpt.run.retention import Retention
 from distckpt.saving.schedule import Schedule
 from distckpt.storage import PathLike
@@ -101,6 +103,27 @@ def option_names(keep_options: Iterable[str] | None) -> list[str]:
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"keep_options must list optimizer options, as in ['lr'], not {keep_options!r:.80}.")
     return names
+
+
+def changes(rename: object, allow_shape_change: object) -> Changes:
+    """The arguments that say how the saved modules differ from the live ones. One glob may be given bare."""
+    if isinstance(rename, Mapping):
+        valid = all(isinstance(old, str) and isinstance(new, str | None) for old, new in rename.items())
+    else:
+        valid = rename is None or callable(rename)
+    if not valid:
+        raise TypeError(
+            "rename must map saved prefixes to live ones, as in rename={'': 'backbone.'}, or be a function "
+            f"of the saved key, not {rename!r:.100}."
+        )
+    given = () if allow_shape_change is None else allow_shape_change
+    globs = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(
+            "allow_shape_change must list globs of keys, as in allow_shape_change=['head.*'], "
+            f"not {given!r:.100}."
+        )
+    return Changes(cast(Rename | None, rename), cast(tuple[str, ...], globs))
 
 
 def storage_options(options: object) -> Mapping[str, Any] | None:

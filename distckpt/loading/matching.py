@@ -3,13 +3,16 @@
 import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import msgspec
 
 from distckpt.checkpoint import Checkpoint
 from distckpt.comm.ranks import Ranks, each_item
 from distckpt.errors import StateMismatchError
-from distckpt.format.reader import CheckpointReader
+from distckpt.format.index import Item
+from distckpt.format.snapshot import SavedItem, Targets
+from distckpt.loading.fitting import NO_CHANGES, Changes, Fitting
 from distckpt.state import rng
 from distckpt.state.adapter import Adapter, Restore
 
@@ -24,6 +27,16 @@ class LoadRequest:
     only: Collection[str] | None
     strict: bool
     on_resize: str
+    changes: Changes = NO_CHANGES
+
+
+class Readable(NamedTuple):
+    """What a load needs of a checkpoint, or of another tool's weights."""
+
+    items: Mapping[str, Item]
+    item: Callable[[str, int], SavedItem]
+    """As the given rank saved it."""
+    fill: Callable[[Mapping[str, Targets]], None]
 
 
 class _Findings(msgspec.Struct, frozen=True, array_like=True):
@@ -38,21 +51,22 @@ class _Findings(msgspec.Struct, frozen=True, array_like=True):
     """Per-rank items that cannot follow a change in the number of ranks."""
     offered: list[str]
     """Unclaimed keys that an object's own loading code may yet take."""
+    reshaped: list[str]
+    hints: list[str]
 
 
 _Report = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]
-_Verdicts = tuple[list[str], list[str], dict[str, str], list[str]]
-"""The missing, unexpected and mismatched keys of a rank's own loading code, and the offered ones it took."""
+_Verdicts = tuple[list[str], list[str], dict[str, str], list[str], list[str]]
+"""Of a rank's own loading code: the missing, unexpected, mismatched and taken keys. Then the hints."""
 
 
 def match(
-    ranks: Ranks, reader: CheckpointReader, request: LoadRequest, record: Checkpoint
+    ranks: Ranks, reader: Readable, request: LoadRequest, record: Checkpoint
 ) -> tuple[dict[str, Restore], Checkpoint]:
     """Each item's pending load, and the record with the keys that do not fit. Ends the phase."""
-    items, saved_size = reader.stored.index.items, reader.stored.manifest.world_size
-    adapters = {
-        name: each for name, each in request.adapters().items() if not request.only or name in request.only
-    }
+    items, saved_size = reader.items, record.world_size
+    in_state = request.adapters()
+    adapters = {name: each for name, each in in_state.items() if not request.only or name in request.only}
     views, resized = {}, []
     missing: list[str] = []
     for name, adapter in adapters.items():
@@ -64,21 +78,29 @@ def match(
             views[name] = reader.item(name, 0)
         else:
             resized.append(name)
-    restores = each_item("matching", views, lambda name, saved: adapters[name].prepare(saved))
-    findings = _Findings(
-        list(adapters),
-        missing + [_key(name, key) for name, each in restores.items() for key in each.missing],
-        {name: each.unclaimed for name, each in restores.items()},
-        {_key(name, key): why for name, each in restores.items() for key, why in each.mismatched.items()},
-        resized,
-        [_key(name, key) for name, each in restores.items() for key in each.verdict.offered],
-    )
-    report, offered = ranks.decide(
-        findings,
-        _Findings,
-        lambda found: _judge(found, list(items), record, request),
-        tuple[_Report, set[str]],
-    )
+
+    def saved(name: str) -> SavedItem | None:
+        return views.get(name) or (reader.item(name, 0) if name in items else None)
+
+    fitting = Fitting(in_state, request.changes, saved, reader.fill)
+    with fitting.storage_for(views):
+        restores = each_item("matching", views, fitting.prepare)
+        findings = _Findings(
+            list(adapters),
+            missing + [_key(name, key) for name, each in restores.items() for key in each.missing],
+            {name: each.unclaimed for name, each in restores.items()},
+            {_key(name, key): why for name, each in restores.items() for key, why in each.mismatched.items()},
+            resized,
+            [_key(name, key) for name, each in restores.items() for key in each.verdict.offered],
+            fitting.reshaped,
+            _hints(restores),
+        )
+        report, offered = ranks.decide(
+            findings,
+            _Findings,
+            lambda found: _judge(found, list(items), record, request),
+            tuple[_Report, set[str]],
+        )
     for name, restore in restores.items():
         for key in [key for key in restore.verdict.offered if _key(name, key) not in offered]:
             restore.verdict.offered.pop(key)()
@@ -95,6 +117,7 @@ def conclude(
         [_key(name, key) for name, each in verdicts for key in each.unexpected],
         {_key(name, key): why for name, each in verdicts for key, why in each.mismatched.items()},
         [_key(name, key) for name, each in verdicts for key in each.offered.keys() - each.unexpected],
+        _hints(restores),
     )
 
     def unite(found: list[_Verdicts]) -> _Report:
@@ -106,6 +129,7 @@ def conclude(
             record,
             request,
             "The state is partly loaded, as only a module's own loading code could tell.",
+            [hint for each in found for hint in each[4]],
         )
 
     missing, unexpected, mismatched = ranks.decide(mine, _Verdicts, unite, _Report)
@@ -115,6 +139,10 @@ def conclude(
         unexpected=record.unexpected + unexpected,
         mismatched=record.mismatched + mismatched,
     )
+
+
+def _hints(restores: Mapping[str, Restore]) -> list[str]:
+    return [each.verdict.hint for each in restores.values() if each.verdict.hint]
 
 
 def _key(item: str, key: str) -> str:
@@ -151,7 +179,15 @@ def _judge(
             unexpected += [_key(name, key) for key in lists[0] if key in nowhere]
     offered = {key for each in findings for key in each.offered}.intersection(unexpected)
     unexpected = [key for key in unexpected if key not in offered]
-    return _report(missing, unexpected, mismatched, record, request, "Nothing was changed."), offered
+    hints = [hint for each in findings for hint in each.hints]
+    report = _report(missing, unexpected, mismatched, record, request, "Nothing was changed.", hints)
+    if reshaped := list(dict.fromkeys(key for each in findings for key in each.reshaped)):
+        logger.warning(
+            "these changed shape, so only the part that the shapes share is loaded, and their optimizer "
+            "state starts afresh: %s",
+            _some(reshaped),
+        )
+    return report, offered
 
 
 def _report(
@@ -161,6 +197,7 @@ def _report(
     record: Checkpoint,
     request: LoadRequest,
     outcome: str,
+    hints: list[str],
 ) -> _Report:
     missing, unexpected = list(dict.fromkeys(missing)), list(dict.fromkeys(unexpected))
     problems = {
@@ -169,6 +206,7 @@ def _report(
         "mismatched": [f"{key} ({why})" for key, why in mismatched.items()],
     }
     if listing := "".join(f"\n  {title}: {_some(keys)}" for title, keys in problems.items() if keys):
+        listing += "".join(f"\n{hint}" for hint in dict.fromkeys(hints))
         if request.strict:
             raise StateMismatchError(
                 f"{record.path} does not fit the state:{listing}\n{outcome} Pass strict=False to "

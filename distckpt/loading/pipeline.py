@@ -15,16 +15,16 @@ from distckpt.comm.ranks import Ranks, each_item, outcome_on_failure
 from distckpt.errors import CorruptCheckpointError, Failure, Outcome, Result, StorageError
 from distckpt.format.manifest import MANIFEST, Manifest, join
 from distckpt.format.reader import CheckpointReader
-from distckpt.format.snapshot import Targets
 from distckpt.format.stored import Source, StoredCheckpoint
 from distckpt.loading.guard import PartialLoadGuard
-from distckpt.loading.matching import LoadRequest, conclude, match
+from distckpt.loading.matching import LoadRequest, Readable, conclude, match
 from distckpt.loading.relay import FallbackSource, PeerSource, relaying
 from distckpt.loading.replicas import choose_replicas
 from distckpt.loading.selection import Selection
 from distckpt.process.collector import collector_paused
 from distckpt.run.catalog import Entry
 from distckpt.run.coordinator import Run
+from distckpt.state.adapter import Restore
 from distckpt.state.registry import in_order
 from distckpt.state.shards import synchronize
 from distckpt.state.trainable import BASE_NOTE, fingerprint_weights, onto_base
@@ -95,18 +95,32 @@ def _load(
             request = replace(request, adapters=partial(in_order, adapters, order))
         request = _onto_base(ranks, reader.stored, request)
         with ranks.together("matching state"):
-            restores, record = match(ranks, reader, request, choice.record)
-        targets = {name: restore.targets for name, restore in restores.items()}
-        choose_replicas(ranks, reader, targets)
+            readable = Readable(reader.stored.index.items, reader.item, reader.fill)
+            restores, record = match(ranks, readable, request, choice.record)
+        choose_replicas(ranks, reader, {name: restore.targets for name, restore in restores.items()})
         guard.begin(restores)
-        with ranks.together("reading", _PARTLY_LOADED):
-            _read(reader, targets)
+        read(ranks, readable, restores)
+    record = apply(ranks, restores, request, record)
+    guard.end(restores)
+    return record
+
+
+def read(ranks: Ranks, readable: Readable, restores: Mapping[str, Restore]) -> None:
+    with ranks.together("reading", _PARTLY_LOADED):
+        targets = {name: restore.targets for name, restore in restores.items()}
+        tensors = [piece.data for each in targets.values() for pieces in each.values() for piece in pieces]
+        synchronize(tensors)
+        readable.fill(targets)
+        synchronize(tensors)
+
+
+def apply(
+    ranks: Ranks, restores: Mapping[str, Restore], request: LoadRequest, record: Checkpoint
+) -> Checkpoint:
     with ranks.together("restoring state", _PARTLY_LOADED):
         in_turn = dict(sorted(restores.items(), key=lambda pair: pair[1].is_late))
         each_item("restoring", in_turn, lambda _, restore: restore.apply())
-        record = conclude(ranks, restores, request, record)
-    guard.end(restores)
-    return record
+        return conclude(ranks, restores, request, record)
 
 
 def _onto_base(ranks: Ranks, stored: StoredCheckpoint, request: LoadRequest) -> LoadRequest:
@@ -136,13 +150,6 @@ def _open(ranks: Ranks, run: Run, choice: _Choice) -> StoredCheckpoint:
         if choice.manifest.save_id.encode() in storage.read(join(choice.name, MANIFEST), 4096):
             source = FallbackSource(storage, source)
     return StoredCheckpoint(source, choice.name, choice.manifest)
-
-
-def _read(reader: CheckpointReader, targets: Mapping[str, Targets]) -> None:
-    tensors = [piece.data for each in targets.values() for pieces in each.values() for piece in pieces]
-    synchronize(tensors)
-    reader.fill(targets)
-    synchronize(tensors)
 
 
 def _finish(run: Run, selection: Selection | None, entry: Entry | None) -> bytes:

@@ -46,6 +46,8 @@ class Verdict:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     mismatched: dict[str, str] = field(default_factory=dict)
+    hint: str = ""
+    """What to try if keys do not fit."""
 
 
 @dataclass(frozen=True)

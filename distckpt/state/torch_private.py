@@ -342,3 +342,24 @@ def drop_gathered_parameters(fsdp: Any) -> None:
         if (gathered := getattr(handle.flat_param, name, None)) is not None:
             gathered.untyped_storage().resize_(0)
     handle._prefetched = False
+
+
+def offloaded(module: Any) -> list[torch.Tensor]:
+    """The parameters that FSDP2 keeps on the CPU for this module."""
+    if not isinstance(module, imported("torch.distributed.fsdp", "FSDPModule")):
+        return []
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [
+        each.sharded_param for group in groups if group for each in group.fsdp_params if each.offload_to_cpu
+    ]
+
+
+def swap_contents(tensor: Any, other: Any) -> None:
+    """Exchange two tensors' memory and device. The first keeps its class, its attributes and its hooks."""
+    other.__class__ = type(tensor)
+    vars(other).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, other)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)  # which tells autograd of them again

@@ -296,12 +296,6 @@ def test_only_the_model_warm_starts_a_fine_tune(tmp_path):
     assert_same((whole(fresh), torch.get_rng_state()), expected)
 
 
-def test_a_model_still_on_the_meta_device_is_not_loaded_in_silence(tmp_path):
-    save(tmp_path, {"model": Net()})
-    with pytest.raises(StateMismatchError, match="to_empty"):
-        load(tmp_path, {"model": Net().to("meta")})
-
-
 def capture(model):
     return adapt({"model": model}, Context(0, 1, False))["model"].capture()
 

@@ -9,7 +9,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import msgspec
 import safetensors.torch
@@ -18,7 +18,7 @@ from distckpt.errors import CorruptCheckpointError, UnsupportedValueError
 from distckpt.format.datafile import DTYPES, RESERVED_NAME
 from distckpt.format.foreign.pickles import Outline, legacy_size, load_torch, tensors_in
 from distckpt.format.foreign.source import CHUNK, Findings, Problem, Source, os_errors
-from distckpt.format.manifest import LARGEST_MANIFEST
+from distckpt.format.manifest import LARGEST_MANIFEST, Count
 from distckpt.format.reporting import counted, some
 
 SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})\.(safetensors|bin)")
@@ -52,8 +52,14 @@ class Form(enum.Enum):
 
 class _Stored(msgspec.Struct):
     dtype: str
-    shape: list[int]
+    shape: list[Count]
     data_offsets: tuple[int, int]
+
+
+class Header(NamedTuple):
+    size: int
+    tensors: dict[str, _Stored]
+    metadata: dict[str, Any]
 
 
 class _Index(msgspec.Struct):
@@ -217,16 +223,26 @@ def _check_legacy(source: Source, path: str, allow_pickle: bool) -> Findings:
     return Findings(notes=["torch's old format has no checksums: it loads, but a changed value cannot show."])
 
 
+def safetensors_header(source: Source, path: str) -> Header:
+    """Raises what msgspec does, unless the file has been checked."""
+    size = _header_size(source, path)
+    raw = msgspec.json.decode(source.head(path, size)[8:], type=dict[str, msgspec.Raw])
+    metadata = msgspec.json.decode(raw.pop(RESERVED_NAME, b"null"), type=dict[str, Any] | None)
+    return Header(size, {key: msgspec.json.decode(raw[key], type=_Stored) for key in raw}, metadata or {})
+
+
+def _header_size(source: Source, path: str) -> int:
+    return 8 + int.from_bytes(source.head(path, 8), "little")
+
+
 def _check_safetensors(source: Source, path: str) -> tuple[Findings, set[str]]:
     """Also gives the names of its tensors."""
     size = source.sizes[path]
     source.meter.advance(size)  # the header is all there is to check
-    start = 8 + int.from_bytes(source.head(path, 8), "little")
-    if size < start:
+    if size < _header_size(source, path):
         return source.problem(path, f"The file is cut short, inside its header. {CUT_SHORT}"), set()
     try:
-        raw = msgspec.json.decode(source.head(path, start)[8:], type=dict[str, msgspec.Raw])
-        table = {key: msgspec.json.decode(raw[key], type=_Stored) for key in raw if key != RESERVED_NAME}
+        start, table, _ = safetensors_header(source, path)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         return source.problem(path, f"Its header is malformed ({str(error)!r:.100}). {ALTERED}"), set()
     explanation = _layout_fault(table, start, size) or _without_storage(

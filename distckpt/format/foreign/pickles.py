@@ -62,7 +62,8 @@ def _is_torchscript(file: str | IO[bytes]) -> bool:
 def needs_pickle(url: str, name: str | None) -> UnsupportedValueError:
     what = f"a pickle of {name!r:.100}" if name else "a pickle that is more than tensors and plain values"
     return UnsupportedValueError(
-        f"{url} holds {what}, and unpickling can run any code. If you trust the file, pass --allow-pickle."
+        f"{url} holds {what}, and unpickling can run any code. If you trust the file, pass --allow-pickle, "
+        "or allow_pickle=True in Python."
     )
 
 

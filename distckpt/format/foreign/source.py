@@ -6,14 +6,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from distckpt.errors import StorageError
 from distckpt.format.reporting import Meter
 from distckpt.storage import PathLike, Storage, open_directory, open_file
-from distckpt.storage.local import LocalStorage
+from distckpt.storage.base import Reader, Span
 
 CHUNK = 1 << 20
 
@@ -62,11 +62,14 @@ class Source:
     def head(self, path: str, limit: int) -> bytes:
         return self.storage.read(self._full(path), limit) if self.sizes[path] else b""
 
+    def open(self, path: str, spans: list[Span]) -> AbstractContextManager[Reader]:
+        return self.storage.open(self._full(path), spans)
+
     def chunks(self, path: str) -> Iterator[memoryview]:
         """All of a file. Each chunk is valid until the next is asked for."""
         size = self.sizes[path]
         buffer = memoryview(bytearray(min(size, CHUNK)))
-        with self.storage.open(self._full(path), [(0, size)] if size else []) as reader:
+        with self.open(path, [(0, size)] if size else []) as reader:
             for offset in range(0, size, CHUNK):
                 reader.read_into(offset, chunk := buffer[: size - offset])
                 self.meter.advance(len(chunk))
@@ -74,7 +77,7 @@ class Source:
 
     def records(self, path: str, spans: list[tuple[int, int]]) -> Iterator[bytearray]:
         """Parts of a file, in ascending order."""
-        with self.storage.open(self._full(path), spans) as reader:
+        with self.open(path, spans) as reader:
             for start, end in spans:
                 reader.read_into(start, memoryview(record := bytearray(end - start)))
                 self.meter.advance(len(record))
@@ -82,7 +85,7 @@ class Source:
 
     def local(self, path: str) -> str:
         """A path on this machine, so that the file can be mapped. A remote file is downloaded."""
-        if isinstance(self.storage, LocalStorage):
+        if _is_local(self.storage):
             return self.url(path)
         if path not in self._copies:
             self.meter.expect(self.sizes[path])
@@ -123,21 +126,21 @@ def as_file(location: PathLike, options: Mapping[str, Any] | None) -> tuple[Stor
     if storage.blocking_file() != storage.url():
         return None
     directory, name = open_file(location, options, for_writing=False)
-    return (
-        None
-        if isinstance(directory, LocalStorage) and not os.path.isfile(storage.url())
-        else (directory, name)
-    )
+    return None if _is_local(directory) and not os.path.isfile(storage.url()) else (directory, name)
 
 
 def beside(storage: Storage, meter: Meter) -> Source:
     """The files directly in a directory, which may be a home directory with much else below it."""
-    if not isinstance(storage, LocalStorage):
+    if not _is_local(storage):
         return Source.of_directory(storage, "", meter)
     with os_errors(storage.url()), os.scandir(storage.url()) as entries:
         return Source(
             storage, "", {each.name: each.stat().st_size for each in entries if each.is_file()}, meter
         )
+
+
+def _is_local(storage: Storage) -> bool:
+    return os.path.isabs(storage.url())
 
 
 @contextmanager
