@@ -140,3 +140,33 @@ def test_what_has_no_base_is_refused_by_the_constructor(tmp_path):
         CheckpointManager(tmp_path, {"x": Trainable({})})
     with pytest.raises(UnsupportedValueError, match="Load them first"):
         CheckpointManager(tmp_path, {"model": Trainable(nn.Linear(2, 2, device="meta"))})
+
+
+@pytest.mark.parametrize("base", ["float", "bitsandbytes", "torchao"])
+def test_a_peft_model_on_a_plain_or_a_quantized_base(tmp_path, base):
+    peft = pytest.importorskip("peft")
+    library = pytest.importorskip("torch" if base == "float" else base)
+
+    def build(seed, base_seed=0):
+        torch.manual_seed(base_seed)
+        model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
+        if base == "bitsandbytes":
+            model[2] = library.nn.Linear4bit(64, 64, compute_dtype=torch.float32, quant_type="nf4").to("cpu")
+        elif base == "torchao":
+            quantization = pytest.importorskip("torchao.quantization")
+            quantization.quantize_(model[2], quantization.Int8WeightOnlyConfig())
+        torch.manual_seed(seed)
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"], r=2))
+        optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 0.01)
+        return {"model": Trainable(model), "optimizer": optimizer}
+
+    with CheckpointManager(tmp_path, state := build(1)) as manager:
+        train(state, 2, 64)
+        manager.save(2)
+    expected = train(state, 2, 64)
+    with CheckpointManager(tmp_path, state := build(2)) as manager:
+        manager.resume()
+    assert train(state, 2, 64) == expected
+    assert [key.split(".")[3] for key in distckpt.read(tmp_path)["model"]] == ["lora_A", "lora_B"]
+    with pytest.raises(StateMismatchError, match="other base weights"):
+        distckpt.load(tmp_path, build(2, base_seed=1))
