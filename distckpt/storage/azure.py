@@ -1,5 +1,6 @@
 """Azure Blob Storage through Azure's own client, with adlfs for options and credentials."""
 
+import re
 import secrets
 import time
 import weakref
@@ -19,6 +20,7 @@ from distckpt.storage.objects import EMPTY_ANSWER, ObjectStorage, Page, Part, Up
 from distckpt.storage.remote import BUSY_STATUSES, broken_connection, busy
 from distckpt.storage.retry import Fault, FaultError, Kind, diagnose
 
+_ACCOUNT = re.compile(r"(?:.*@)?(\w+)\.(?:dfs|blob)\.core\.windows\.net")
 _BROKEN_CONNECTION = (
     aiohttp.ClientError,
     azure.IncompleteReadError,
@@ -35,13 +37,13 @@ class AzureStorage(ObjectStorage):
 
     def _split(self, names: list[str]) -> tuple[str, list[str]]:
         container, _, host = names[0].partition("@")
-        if not host and names[0].endswith(".core.windows.net") and names[1:]:
+        if not host and _ACCOUNT.fullmatch(container) and names[1:]:
             return names[1], names[2:]
         return container, names[1:]
 
     def _connect(self) -> Any:
-        account = self._location.split("/")[2].rpartition("@")[2].partition(".")
-        options = ({"account_name": account[0]} if account[1] else {}) | self._options
+        account = _ACCOUNT.fullmatch(self._location.split("/")[2])
+        options = ({"account_name": account[1]} if account else {}) | self._options
         ours = {"asynchronous": True, "loop": eventloop.this_loop(), "skip_instance_cache": True}
         client = AzureBlobFileSystem(**options | ours)
         # adlfs would close it at exit, before a background save has ended, and hang doing so in a fork.
@@ -111,13 +113,10 @@ class AzureStorage(ObjectStorage):
         _require_proof(await self._call(key, "upload_blob", bytes(data), overwrite=True))
 
     async def _delete(self, key: str) -> None:
-        await self._delete_blob(key)
         if key.endswith("/"):
             with suppress(azure.ResourceNotFoundError):
                 if _is_folder(await self._call(key[:-1], "get_blob_properties")):
-                    await self._delete_blob(key[:-1])
-
-    async def _delete_blob(self, key: str) -> None:
+                    key = key[:-1]
         try:
             await self._call(key, "delete_blob")
         except azure.HttpResponseError as error:

@@ -79,6 +79,18 @@ class FsspecStorage(RemoteStorage):
                     raise FaultError(Kind.PASSING, reason) from None
                 raise
 
+    @contextmanager
+    def _still(self, fs: Any) -> Iterator[None]:
+        """For a file that is open on `fs`, which another call may have found broken meanwhile."""
+        with self._connection(fresh=False):
+            try:
+                yield
+            except Exception:
+                if not self._is_offline(fs):
+                    raise
+            if self._is_offline(fs):  # even with no error: paramiko keeps quiet about a close that fails
+                raise FaultError(Kind.PASSING, "the connection was lost")
+
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         with self._connection() as fs:
             return getattr(fs, method)(*args, **kwargs)
@@ -171,12 +183,13 @@ class FsspecStorage(RemoteStorage):
     def _write(self, full: str, content: Content, size: int | None) -> None:
         file = None
         try:
-            file = self._call("open", full, "wb")
+            with self._connection() as fs:
+                file = fs.open(full, "wb")
             for buffer in self._buffers(content, size):
-                with self._connection():
+                with self._still(fs):
                     file.write(bytes(buffer))  # it may keep what it is given
                 self._progress()
-            with self._connection():
+            with self._still(fs):
                 file.close()
         except BaseException:
             # Closed first: left to the garbage collector, it would publish the partial file later.

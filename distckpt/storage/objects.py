@@ -137,6 +137,12 @@ class ObjectStorage(RemoteStorage):
             eventloop.this_loop().clients.pop(self._client_id, None)
         return super()._failure(verb, url, error)
 
+    def _deadline(self) -> float:
+        """Seconds to wait for one answer."""
+        if self.timeout is None:
+            return math.inf
+        return self._patience() / (4 if self._has_just_given_up() else 1)
+
     def _key(self, path: str) -> str:
         return "/".join([*self._names, checked(path)] if path else self._names)
 
@@ -240,7 +246,8 @@ class ObjectStorage(RemoteStorage):
             self._ask("write", path, self._complete_upload, key, upload, receipts)
         except BaseException as error:
             with suppress(Exception):  # if this fails too, `remove_directory` or the server's expiry will do
-                eventloop.wait(eventloop.submit(partial(self._abort_upload, key, upload)), 10)
+                abort = eventloop.submit(partial(self._abort_upload, key, upload))
+                eventloop.wait(abort, 1 if self._has_just_given_up() else 10)
             if isinstance(error, UploadLostError):
                 raise FaultError(Kind.PASSING, "the server lost the upload") from None
             raise
@@ -327,7 +334,7 @@ class Request(Generic[T]):
     ) -> None:
         self._retry = partial(storage._retry, verb, path)
         self._request = partial(storage._with_login, partial(request, *args))
-        self._deadline = math.inf if storage.timeout is None else storage._patience()
+        self._deadline = storage._deadline()
         self._future: Future[T] | None = eventloop.submit(self._request)
 
     def result(self) -> T:

@@ -155,9 +155,12 @@ class RetryingStorage(Storage):
             return PATIENCE_IF_THROTTLED if throttled else PATIENCE
         return self.timeout - min(self.timeout / 4, 2 + self.timeout / 50)
 
+    def _has_just_given_up(self) -> bool:
+        return self.timeout is not None and monotonic() - self._gave_up < _AFTERMATH
+
     def _attempts(self, verb: str, url: str) -> tenacity.Retrying:
         since, wait, throttled = monotonic(), 0.0, False
-        brief = self.timeout is not None and since - self._gave_up < _AFTERMATH
+        brief = self._has_just_given_up()
 
         def worth_another(state: tenacity.RetryCallState) -> bool:
             nonlocal since, wait, throttled

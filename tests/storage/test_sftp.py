@@ -48,6 +48,20 @@ def test_a_transfer_that_is_cut_off_starts_again(relay, storage):
     assert relay.cut_after > MIB
 
 
+def test_a_write_outlives_a_break_that_another_call_has_mended(relay, storage):
+    breaks = [relay.cut]
+
+    def content():
+        yield noise(1 << 16)
+        while breaks:
+            breaks.pop()()
+            storage.listing()
+        yield noise(1 << 16)
+
+    storage.write("file", content, 1 << 17)
+    assert get(storage, "file") == noise(1 << 16) * 2
+
+
 def test_a_connection_that_falls_silent_is_replaced(relay, place, monkeypatch):
     monkeypatch.setattr(eventloop, "SILENCE", 1)
     storage = open_directory(place.url, place.options).within(60)
