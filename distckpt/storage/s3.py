@@ -109,6 +109,10 @@ class S3Storage(ObjectStorage):
             if _code(error) in ("NoSuchUpload", "InvalidPart"):
                 raise UploadLostError from None
             raise
+        except KeyError as error:  # an older botocore makes a refusal of an empty 200, and s3fs trips on it
+            if error.args == ("Error",):
+                raise FaultError(*EMPTY_ANSWER) from None
+            raise
         if method in _PROOF and not reply.get(_PROOF[method]):
             raise FaultError(*EMPTY_ANSWER)
         return reply
