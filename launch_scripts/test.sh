@@ -2,7 +2,7 @@
 # Runs the tests in a virtual environment of their own, which it makes on first use.
 #
 #   test.sh [PYTEST_ARGUMENT...]           all that needs only Python packages
-#   test.sh servers [PYTEST_ARGUMENT...]   SeaweedFS, a FUSE mount and a full tmpfs; needs root and micromamba
+#   test.sh servers [PYTEST_ARGUMENT...]   real servers, mounts and a full tmpfs; needs root, micromamba and npm
 #   test.sh xla [PYTEST_ARGUMENT...]       torch 2.9 with torch_xla (7 GB): the XLA tests, then the core tests
 #   test.sh lint                           ruff and mypy
 set -euo pipefail
