@@ -184,3 +184,18 @@ def test_gcsfs_still_has_the_private_parts_that_we_call(place):
     assert client._get_params({"a": 1, "b": None}) == {"a": 1, "userProject": "test"}, changed
     assert client._get_headers({"A": "b"}).items() >= {"A": "b", "authorization": "Bearer test-only"}.items()
     assert callable(GCSFileSystem.close_session), changed
+
+
+@on("minio")
+def test_requests_for_each_save_do_not_grow_where_deleting_is_forbidden(proxy, place, caplog):
+    for request in ("DELETE", "?delete"):
+        proxy.spoil(faults.refuse(403, "AccessDenied"), request)
+    counts, state = [], {"weights": torch.ones(3)}
+    with CheckpointManager(place.url, state, keep_last=1, storage_options=place.options) as manager:
+        for step in range(1, 11):
+            proxy.requests.clear()
+            manager.save(step)
+            counts.append(len(proxy.requests))
+        assert manager.resume() == 10
+    assert max(counts[5:]) <= max(counts[:5]), counts
+    assert "AccessDenied" in caplog.text
