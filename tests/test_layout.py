@@ -75,22 +75,24 @@ def test_no_module_shares_its_name_with_a_public_function():
 
 def test_a_steady_sharded_save_runs_through_few_files_and_exchanges(tmp_path):
     def rank_main(rank):
-        files, exchanges = set(), []
+        files, exchanges, counting = set(), [], False
 
         def note(frame, event, _):
-            if event == "call" and Path(frame.f_code.co_filename).is_relative_to(PACKAGE):
+            if counting and event == "call" and Path(frame.f_code.co_filename).is_relative_to(PACKAGE):
                 files.add(frame.f_code.co_filename)
                 exchanges.extend([1] * (frame.f_code is Leader.answer.__code__))
 
         state = build("fsdp2")
+        threading.setprofile(note)  # helper threads last from one save to the next
         with distckpt.CheckpointManager(tmp_path, state, keep_last=1) as manager:
             train(state)
             manager.save(1)
             train(state)
-            threading.setprofile(note)
+            counting = True
             sys.setprofile(note)
             manager.save(2, {"loss": 1})
             sys.setprofile(None)
+            counting = False
         # Another test may have imported one of these libraries, and this state uses neither.
         return sorted(file for file in files if Path(file).parent.name not in ("accelerate", "xla")), len(
             exchanges

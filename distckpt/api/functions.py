@@ -52,7 +52,7 @@ def load(
     with connected(call, process_group, distributed, options.seconds(timeout)) as ranks:
         with ranks.meeting(call), ranks.checking_arguments():
             storage = open_directory(path, options.storage_options(storage_options))
-            storage = storage.within(ranks.timeout).reporting_to(ranks.progress)
+            storage = ranks.bounded(storage.within(ranks.timeout))
             adapters = adapt(
                 state, Context(ranks.rank, ranks.size, options.flag("allow_pickle", allow_pickle))
             )
@@ -129,6 +129,9 @@ def save_file(
             target = None
             if ranks.leads:
                 given = options.storage_options(storage_options)
-                storage, name = open_file(path, given, for_writing=True, timeout=ranks.timeout)
-                target = storage.reporting_to(ranks.progress), name
+                storage, name = ranks.storage_threads.run(
+                    lambda: "reach the file's directory",
+                    lambda _: open_file(path, given, for_writing=True, timeout=ranks.timeout),
+                )
+                target = ranks.bounded(storage), name
         write_file(ranks, obj, target)

@@ -27,8 +27,8 @@ from distckpt.loading.matching import LoadRequest
 from distckpt.loading.pipeline import load_state
 from distckpt.loading.renaming import Rename
 from distckpt.loading.selection import Selection
-from distckpt.process.collector import collector_paused
 from distckpt.process.signals import parse_signals
+from distckpt.process.threads import collector_paused
 from distckpt.run.retention import Retention
 from distckpt.saving.background import Background
 from distckpt.saving.pipeline import Saved, SaveRequest, collect, store, why_busy

@@ -25,9 +25,9 @@ def open_run(
     """The run, and its `Coordinator.records`. Whatever its storages get done is reported to `progress`."""
     with ranks.checking_arguments():
         locations = [path] if options.mirror is None else [path, options.mirror]
-        places = open_directories(locations, options.storage_options)
-        places[0] = places[0].within(options.timeout)  # a mirror is caught up with later, not waited for
-        root, *mirrors = (each.reporting_to(progress) for each in places)
+        root, *mirrors = open_directories(locations, options.storage_options)
+        root = ranks.bounded(root.within(options.timeout), progress)
+        mirrors = [each.reporting_to(progress) for each in mirrors]  # caught up with later, not waited for
     mirror, coordinator, format = next(iter(mirrors), None), None, options.format
     with ExitStack() as cleanup, ExitStack() as on_failure:
         with ranks.together("looking at the root"):
@@ -50,7 +50,8 @@ def open_run(
                     shares, bool, partial(_possible_format, format=format, root=root), Format | None
                 )
         on_failure.pop_all()
-    return Run(root, mirror, format, coordinator), records
+    # The mirror's own thread and its view keep deadlines of their own. This one is for loads.
+    return Run(root, mirror and ranks.bounded(mirror, progress), format, coordinator), records
 
 
 def _look_at_mirror(

@@ -50,7 +50,7 @@ class Follower(Exchange):
 
     def answer(self, call: Call, answers: list[Answer] | Failure, opens: bool) -> Answer | Failure:
         boxes = self.boxes
-        silence = _Silence(boxes.timeout)
+        silence = _Silence(boxes.timeout, call.patient or not opens)
         for _ in polls(boxes.size):
             reply, leader = boxes.from_leader()
             if reply.turn == boxes.note.turn:
@@ -99,7 +99,7 @@ class Leader(Exchange):
         failures: dict[int, Failure] = {}
         late: list[int] = []
         awaited = set(self._answered)
-        silence, reminder = _Silence(self.boxes.timeout), Reminder(call)
+        silence, reminder = _Silence(self.boxes.timeout, call.patient or not opens), Reminder(call)
         for waited in polls(2):
             for rank, note in self.boxes.notes(awaited).items():
                 meeting = note.turn if opens else members[rank].meeting
@@ -164,11 +164,13 @@ class Leader(Exchange):
 class _Silence:
     """Tells when a rank's note has stood still for the timeout, by this rank's clock alone."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float, patient: bool) -> None:
+        """If `patient`, a rank need not get on with our call: it is enough that its program runs."""
+        self._timeout, self._patient = timeout, patient
         self._seen: dict[int, tuple[int, Deadline]] = {}
 
     def exceeded(self, rank: int, note: Note) -> bool:
-        if rank not in self._seen or self._seen[rank][0] != note.beat:
-            self._seen[rank] = note.beat, Deadline(self._timeout)
+        signs = note.beat + note.alive * self._patient
+        if rank not in self._seen or self._seen[rank][0] != signs:
+            self._seen[rank] = signs, Deadline(self._timeout)
         return self._seen[rank][1].passed

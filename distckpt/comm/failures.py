@@ -19,6 +19,8 @@ class Call:
     """Given if the call may save that step."""
     arguments: str = ""
     phase: str = ""
+    patient: bool = False
+    """Whether a rank that has yet to come is waited for as long as it is busy, and not only `timeout`."""
 
     def __str__(self) -> str:
         call = f"{self.name}({self.arguments if self.step is None else self.step})"
@@ -36,12 +38,14 @@ def blame(failures: Mapping[int, Failure]) -> Failure:
 
 def absent(ranks: Iterable[int], call: Call, timeout: float, advice: str = EVERY_RANK) -> Failure:
     cause = f"did not call {call} within {timeout:g} s."
+    if call.patient:
+        advice += " A rank that does so has died or is frozen: see its log."
     return Failure(Code.TIMEOUT, cause, advice, names_action=True, ranks=tuple(ranks))
 
 
 def silent(ranks: Iterable[int], call: Call, timeout: float) -> Failure:
     cause = f"made no progress for {timeout:g} s in {call}, and has died or hangs."
-    advice = "See its log; if the storage is only slow, raise `timeout`."
+    advice = "See its log."
     return Failure(Code.TIMEOUT, cause, advice, names_action=True, ranks=tuple(ranks))
 
 
@@ -50,8 +54,9 @@ def farewell(error: BaseException | None) -> Failure:
     if error is None:
         return Failure(Code.TIMEOUT, "it has closed its manager.", EVERY_RANK)
     failure = Failure.of(error, "training")
-    joint = "" if failure.code is Code.UNEXPECTED else "has stopped on an error: "
-    return Failure(Code.REFUSED, f"it {joint}{failure.summary()}")
+    if failure.code is Code.UNEXPECTED and not failure.ranks:
+        return Failure(Code.REFUSED, f"it {failure.summary()}")
+    return Failure(Code.REFUSED, f"it has stopped on an error: {failure.summary()}")
 
 
 def gone(farewell: Failure, call: Call) -> Failure:

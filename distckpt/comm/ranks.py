@@ -22,6 +22,10 @@ from distckpt.comm.failures import ABANDONED, Call, blame, farewell
 from distckpt.comm.group import Group, find_group
 from distckpt.comm.store import Mailboxes
 from distckpt.errors import CheckpointError, Code, Failure, Outcome, RankTimeoutError
+from distckpt.process.activity import Activity
+from distckpt.process.bounded import BoundedStorage, StorageThreads
+from distckpt.process.threads import Ticker
+from distckpt.storage import Storage
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -65,6 +69,13 @@ class Ranks:
         self._stage = _Stage.ENDED
         self._beating = threading.Lock()
         self._next_beat = 0.0
+        self.storage_threads = StorageThreads(timeout)
+        self._activity = Activity()
+        self._heartbeat = self.link and Ticker(self._show_life, timeout / 8, "distckpt-heartbeat")
+
+    def bounded(self, storage: Storage, progress: Callable[[], None] | None = None) -> Storage:
+        """The storage under this channel's `timeout`. What it gets done counts as this rank's progress."""
+        return BoundedStorage(storage, self.storage_threads).reporting_to(progress or self.progress)
 
     def flush(self) -> None:
         """Run the device work that is still pending, which other ranks may be waiting for."""
@@ -79,6 +90,7 @@ class Ranks:
         Without `confirm`, rank 0 does not stay until the others have read their last answers.
         """
         self.call, self._opened = call, False
+        self._activity.thread = threading.current_thread()
         try:
             if wait:
                 with self.together("waiting for the other ranks"):
@@ -193,11 +205,21 @@ class Ranks:
         if self._abandoned and may_stop:
             raise _Abandoned
 
+    def _show_life(self) -> None:
+        """Tell the others that this rank is busy, unless it may well be waiting for them."""
+        if (link := self.link) is None:
+            return
+        with suppress(RankTimeoutError):  # the rank's own thread finds the store gone too, and says so
+            if self._activity.is_busy(lambda: self.call is not None and link.boxes.alarmed(link.meeting)):
+                link.boxes.show_life()
+
     def close(self, error: BaseException | None = None) -> None:
         """Leave for good. Ranks that wait for this one, now or later, fail at once."""
+        self.storage_threads.close()
         link, self.link = self.link, None
-        if link is None:
+        if link is None or self._heartbeat is None:
             return
+        self._heartbeat.close()
         with suppress(RankTimeoutError):
             if error is None:
                 link.finish(None, patient=True)

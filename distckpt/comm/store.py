@@ -107,7 +107,9 @@ def polls(world_size: int, sleep: Callable[[float], object] = time.sleep) -> Ite
 
 class Note(msgspec.Struct, array_like=True):
     beat: int = 0
-    """Rises with every sign of life."""
+    """Rises whenever the rank gets on with one of our calls."""
+    alive: int = 0
+    """Rises while its program runs, in one of our calls or not."""
     turn: int = 0
     """Counts the rank's exchanges."""
     meeting: int = 0
@@ -182,10 +184,11 @@ class Mailboxes:
             blank |= {self._key("note", rank): encode(Note()), self._key("reply", rank): encode(Reply())}
         self.client.run(lambda store: put(store, blank | {_ANNOUNCEMENT: self.space.encode()}))
         late, reminder = list(range(1, self.size)), Reminder(call)
+        deadline = Deadline(self.timeout)
         try:
             for waited in polls(2):
                 late = [rank for rank, note in self.notes(late).items() if not note.beat]
-                if not late or waited > self.timeout:
+                if not late or deadline.passed:
                     break
                 reminder.consider(waited, late)
         finally:
@@ -196,7 +199,7 @@ class Mailboxes:
         return self.space
 
     def _join(self, call: Call) -> str:
-        self.space, deadline, reminder = "", self.timeout, Reminder(call)
+        self.space, deadline, reminder = "", Deadline(self.timeout), Reminder(call)
         for waited in polls(self.size):
             # In this order: once all ranks have joined our namespace, the next may already be announced.
             announced = self.client.run(lambda store: peek(store, _ANNOUNCEMENT))
@@ -206,9 +209,9 @@ class Mailboxes:
                 return self.space
             # A killed job may have left its announcement behind, so keep watching for a newer one.
             if announced and announced.decode() != self.space:
-                self.space, deadline = announced.decode(), waited + self.timeout + FAREWELL_SECONDS
+                self.space, deadline = announced.decode(), Deadline(self.timeout + FAREWELL_SECONDS)
                 self.post()
-            elif waited > deadline:
+            elif deadline.passed:
                 break
             elif not self.space:
                 reminder.consider(waited, [0])
@@ -218,11 +221,20 @@ class Mailboxes:
         return "/".join([self.space, *map(str, parts)])
 
     def post(self, timeout: float | None = None, **changes: Any) -> None:
-        """Change this rank's note, which counts as a sign of life."""
+        """Change this rank's note, which counts as progress."""
         with self._lock:
             self.note = msgspec.structs.replace(self.note, beat=self.note.beat + 1, **changes)
-            values = {self._key("note", self.rank): encode_message(self.note)}
-            self.client.run(lambda store: put(store, values), timeout)
+        self._send_note(timeout)
+
+    def show_life(self) -> None:
+        with self._lock:
+            self.note = msgspec.structs.replace(self.note, alive=self.note.alive + 1)
+        self._send_note(FAREWELL_SECONDS)
+
+    def _send_note(self, timeout: float | None) -> None:
+        """The client's one thread takes the note as it then is, so an older one never overwrites a newer."""
+        key = self._key("note", self.rank)
+        self.client.run(lambda store: put(store, {key: encode_message(self.note)}), timeout)
 
     def notes(self, ranks: Iterable[int]) -> dict[int, Note]:
         keys = {rank: self._key("note", rank) for rank in ranks}
@@ -243,7 +255,7 @@ class Mailboxes:
         self.client.run(lambda store: store.set(self._key("alarm"), str(meeting)), FAREWELL_SECONDS)
 
     def alarmed(self, meeting: int) -> bool:
-        return self.client.run(lambda store: store.get(self._key("alarm"))) == str(meeting).encode()
+        return self.client.run(lambda store: peek(store, self._key("alarm"))) == str(meeting).encode()
 
     def pack(self, data: bytes) -> Payload:
         if len(data) <= _INLINE:

@@ -27,6 +27,7 @@ from distckpt.comm.store import (
     put,
 )
 from distckpt.errors import Failure, RankTimeoutError
+from distckpt.process.threads import Deadline, join
 
 LARGEST_FETCH = LARGEST_VALUE
 _IN_FLIGHT = 6
@@ -59,7 +60,7 @@ def serving(ranks: Ranks, read: Read) -> Iterator[None]:
         yield
     finally:
         stop.set()
-        server.join(FAREWELL_SECONDS)
+        join(server, FAREWELL_SECONDS)
         client.close()
 
 
@@ -96,10 +97,11 @@ def _answer(ranks: Ranks, rank: int, ticket: str) -> bytes:
     assert ranks.link is not None
     client = ranks.link.boxes.client
     keys = [f"{ticket}/data", f"{ticket}/failure"]
-    for waited in polls(2):
+    deadline = Deadline(1.25 * ranks.timeout)  # if the other rank's storage hangs, it says so first
+    for _ in polls(2):
         if client.run(lambda store: store.check(keys)):
             break
-        if waited > ranks.timeout:
+        if deadline.passed:
             ranks.link.lost = ranks.link.meeting, rank
             raise RankTimeoutError(
                 f"rank {rank} sent none of its data for {ranks.timeout:g} s, and has died or hangs. "

@@ -84,14 +84,17 @@ def _from_rank_zero(message: str, timeout: float) -> str:
 
     with seed_kept():
         torch_xla.sync()  # here, so that the user's step closures run on the user's thread
+        worker = Worker("distckpt-rendezvous")
         try:
-            payloads = Worker("distckpt-rendezvous").run(collective, Deadline(timeout))
+            payloads = worker.run(collective, Deadline(timeout))
         except DeadlinePassed:
             raise RankTimeoutError(
                 f"the other XLA ranks did not arrive within {timeout:g} s. Every rank must create the "
                 "CheckpointManager and call save_file or load: remove any `if is_master` around them, or "
                 "pass distributed=False for one rank alone. The device is still waiting, so restart the job."
             ) from None
+        finally:
+            worker.close()
     return max(payloads, key=lambda text: len(text.strip())).decode(errors="replace").strip()
 
 

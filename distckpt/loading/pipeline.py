@@ -21,7 +21,7 @@ from distckpt.loading.matching import LoadRequest, Readable, conclude, match
 from distckpt.loading.relay import FallbackSource, PeerSource, relaying
 from distckpt.loading.replicas import choose_replicas
 from distckpt.loading.selection import Selection
-from distckpt.process.collector import collector_paused
+from distckpt.process.threads import collector_paused
 from distckpt.run.catalog import Entry
 from distckpt.run.coordinator import Run
 from distckpt.state.adapter import Restore

@@ -1,16 +1,22 @@
-"""Threads that also work while the interpreter exits, unlike a ThreadPoolExecutor's, and deadlines."""
+"""Helper threads, deadlines and timers. Unlike a ThreadPoolExecutor, they work while Python exits."""
 
+import gc
 import os
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 Job = TypeVar("Job")
+
+LONGEST_PAUSE_SECONDS = 10.0
+_pauses: set[threading.Timer] = set()
 
 
 class _Cancelled(Exception):
@@ -62,8 +68,9 @@ class Task(Generic[T]):
         self._outcome: list[T] = []
         self.error: BaseException | None = None
         self._done = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(work,), name=name)
         try:
-            threading.Thread(target=self._run, args=(work,), name=name).start()
+            self._thread.start()
         except RuntimeError:  # Python 3.12 starts no threads once it is exiting
             self._run(work)
 
@@ -81,6 +88,7 @@ class Task(Generic[T]):
 
     def join(self) -> None:
         self._done.wait()
+        join(self._thread)
 
     def result(self) -> T:
         self.join()
@@ -89,19 +97,42 @@ class Task(Generic[T]):
         return self._outcome[0]
 
 
+def join(thread: threading.Thread, seconds: float | None = None) -> None:
+    """Wait until the system, too, is done with a thread, so that a fork finds none of its locks held.
+
+    Before Python 3.13, `Thread.join` returns while native libraries still free the thread's own data.
+    """
+    if thread.ident is None or thread is threading.current_thread():
+        return
+    thread.join(seconds)
+    give_up = time.monotonic() + 1
+    while not thread.is_alive() and os.access(f"/proc/self/task/{thread.native_id}", os.F_OK):
+        if time.monotonic() > give_up:
+            return
+        time.sleep(1e-5)
+
+
 class Deadline:
-    """Passes when it has not been renewed for `seconds`. Any thread may renew it."""
+    """Passes when it has not been renewed for `seconds`. Any thread may renew it.
+
+    Look at it often. A long gap between two looks means that the process was suspended, and what it waits
+    for probably too, so one gap counts for a quarter of `seconds` at most.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.renew()
 
     def renew(self) -> None:
-        self._renewed = time.monotonic()
+        self._renewed = self._looked = time.monotonic()
 
     @property
     def passed(self) -> bool:
-        return time.monotonic() - self._renewed > self.seconds
+        now = time.monotonic()
+        if (unseen := now - self._looked - self.seconds / 4) > 0:
+            self._renewed += unseen
+        self._looked = now
+        return now - self._renewed > self.seconds
 
 
 class DeadlinePassed(Exception):
@@ -115,19 +146,24 @@ class Worker:
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread = threading.Thread(target=_work_through, args=(self._jobs,), name=name, daemon=True)
         self._thread.start()
+        self._unanswered: set[object] = set()
         self._stop = weakref.finalize(self, self._jobs.put, None)
         self._stop.atexit = False  # a background save still needs it while the interpreter exits
 
-    def close(self, wait: bool = True) -> None:
-        """End the thread. One that is stuck in a call is left behind."""
+    def close(self, wait: bool = True, last: Callable[[], object] | None = None) -> None:
+        """End the thread, after it has run `last`. One that is stuck in a call is left behind."""
+        if last is not None:
+            self._jobs.put((last, queue.SimpleQueue()))
         self._stop()
-        self._thread.join(1 if wait else 0)
+        if wait:
+            join(self._thread, 1 if self._unanswered else None)
 
     def run(self, work: Callable[[], T], deadline: Deadline, waiting: Callable[[], None] | None = None) -> T:
         """Return or raise what `work` does. `waiting` is called several times a second until then."""
         outcome: queue.SimpleQueue[tuple[T, BaseException | None]] = queue.SimpleQueue()
         deadline.renew()
-        self._jobs.put((work, outcome))
+        self._unanswered.add(outcome)
+        self._jobs.put((partial(copy_context().run, work), outcome))
         while True:
             with suppress(queue.Empty):
                 result, error = outcome.get(timeout=min(0.1, deadline.seconds / 8))
@@ -136,9 +172,13 @@ class Worker:
                 raise DeadlinePassed
             if waiting is not None:
                 waiting()
-        if error is not None:
+        self._unanswered.remove(outcome)
+        if error is None:
+            return result
+        try:
             raise error
-        return result
+        finally:
+            del error  # or its traceback would hold it, and all that the work held, until a collection
 
 
 def _work_through(jobs: queue.SimpleQueue[Any]) -> None:
@@ -148,6 +188,25 @@ def _work_through(jobs: queue.SimpleQueue[Any]) -> None:
         except BaseException as error:
             outcome.put((None, error))
         del work, outcome  # they may refer to the worker, which could then never be collected
+
+
+class Ticker:
+    """Calls a bound method every so often from a thread, until it is closed or its owner is dropped."""
+
+    def __init__(self, method: Callable[[], object], seconds: float, name: str) -> None:
+        reference, stopped = weakref.WeakMethod(method), threading.Event()
+
+        def tick() -> None:
+            while not stopped.wait(seconds) and (alive := reference()) is not None:
+                alive()
+                del alive
+
+        self._stopped, self._thread = stopped, threading.Thread(target=tick, name=name, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stopped.set()
+        join(self._thread, 1)
 
 
 def before_threads_stop(method: Callable[[], object]) -> None:
@@ -166,3 +225,40 @@ def before_threads_stop(method: Callable[[], object]) -> None:
             alive()
 
     threading._register_atexit(call)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Keep the garbage collector out of a call that makes several objects for every tensor.
+
+    They all die with the call, and walking them on the way doubles its time for 50,000 tensors. The switch
+    is the whole process's, so a timer gives it back early in a long call.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    timer = threading.Timer(LONGEST_PAUSE_SECONDS, gc.enable)
+    timer.daemon = True
+    try:
+        _pauses.add(timer)
+        with suppress(RuntimeError):  # Python 3.12 starts no threads once it is exiting
+            timer.start()
+            gc.disable()
+        yield
+    finally:
+        gc.enable()
+        _pauses.discard(timer)
+        timer.cancel()
+        if timer.ident is not None:
+            timer.join()
+
+
+def _in_child() -> None:
+    """A data loader's worker never leaves the call that it was forked in."""
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)

@@ -23,6 +23,7 @@ from distckpt.format.snapshot import ItemSnapshot, Shards
 from distckpt.format.stored import StoredCheckpoint
 from distckpt.format.weights import same_weights, trained
 from distckpt.format.writer import CheckpointWriter
+from distckpt.process.bounded import StalledError
 from distckpt.run.catalog import Entry
 from distckpt.run.coordinator import Announcement, Coordinator, Destination, Run, Written
 from distckpt.saving import replicas
@@ -258,7 +259,11 @@ def _commit(ranks: Ranks, run: Run, save: Collected, files: _Files, assigned: _A
             everyones = ranks.gather(files, _Files)
         if assigned.contents:
             written = _as_a_whole(save, assigned.contents.index, everyones, ranks.progress)
-            entry = run.coordinator.commit(written)
+            try:
+                entry = run.coordinator.commit(written)
+            except StalledError:  # a rename that the storage has been asked for cannot be taken back
+                with outcome_on_failure(Outcome(Result.PERHAPS_SAVED, step)):
+                    raise
         with outcome_on_failure(Outcome(Result.SAVED if entry else Result.PERHAPS_SAVED, step)):
             ranks.broadcast(None, None)
     return entry

@@ -140,7 +140,8 @@ class Pacer:
         time_is_up = self.schedule.due_by_time(time.monotonic() - interval.since)
         write = (background.ended, background.failed) if background else (False, False)
         # One exchange in all, which is cheap enough for every training step.
-        with ranks.meeting(Call("maybe_save", step), wait=False, confirm=False), ranks.together("deciding"):
+        call = Call("maybe_save", step, patient=True)
+        with ranks.meeting(call, wait=False, confirm=False), ranks.together("deciding"):
             return ranks.decide(Pulse(self.watch.received, time_is_up, *write), Pulse, _agree, Pulse)
 
     def due(self, step: int, last: int, pulse: Pulse) -> bool:
@@ -178,7 +179,8 @@ def evaluate(ranks: Ranks, step: int, metrics: T | Callable[[], T]) -> T:
         if ranks.size > 1:  # the others may be held up in a collective that this rank has skipped
             logger.error("rank %d failed while computing metrics: %r", ranks.rank, error)
     ranks.flush()
-    with ranks.meeting(Call("maybe_save", step, phase="metrics")), ranks.together("computing metrics"):
+    call = Call("maybe_save", step, phase="metrics", patient=True)
+    with ranks.meeting(call), ranks.together("computing metrics"):
         if error is not None:
             raise error
     return values

@@ -280,6 +280,7 @@ class _FileReader:
         self._path = path
         self._target = storage.url(path)
         self._descriptor: int | None = None
+        self._no_wait: int = getattr(os, "RWF_NOWAIT", 0)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if not buffer.nbytes:
@@ -292,6 +293,17 @@ class _FileReader:
             except (OSError, FaultError):
                 self._storage._retry("read", self._path, partial(self._fill, offset + start, piece))
             self._storage.on_progress()
+
+    def read_cached(self, offset: int, buffer: memoryview) -> int:
+        """Read what the page cache has, without waiting for the storage. Returns how many bytes that is."""
+        if self._descriptor is not None and self._no_wait:
+            try:
+                return os.preadv(self._descriptor, [buffer], offset, self._no_wait)
+            except BlockingIOError:
+                pass
+            except (OSError, NotImplementedError):  # NFS and FUSE cannot promise it
+                self._no_wait = 0
+        return 0
 
     def _fill(self, offset: int, buffer: memoryview) -> None:
         end = offset + len(buffer)

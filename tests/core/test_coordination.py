@@ -1,3 +1,4 @@
+import ctypes
 import errno
 import os
 import signal
@@ -28,6 +29,11 @@ def on_data_writes(patch, root, action):
 
     for name in ("write", "writev"):
         intercept(patch, name, root, write)
+
+
+def freeze(seconds):
+    """Stop every thread of this process, by sleeping with the GIL held."""
+    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
 
 
 def large_state(rank, megabytes=3):
@@ -211,7 +217,7 @@ def test_a_rank_that_wakes_from_a_hang_learns_of_it_and_leaves_nothing(tmp_path)
             with pytest.MonkeyPatch.context() as patch:
                 if rank == 1:
                     naps = iter([2 * SHORT])
-                    on_data_writes(patch, tmp_path, lambda: time.sleep(next(naps, 0)))
+                    on_data_writes(patch, tmp_path, lambda: freeze(next(naps, 0)))
                 with pytest.raises(RankTimeoutError, match="rank 1 made no progress"):
                     manager.save(1)
             dist.barrier()
@@ -321,7 +327,7 @@ def test_a_long_wait_for_absent_ranks_is_explained_before_it_times_out(tmp_path,
 def test_a_commit_that_outlasts_the_timeout_is_not_denied(tmp_path):
     def rank_main(rank):
         def slow(real, *args):
-            time.sleep(1.5 * SHORT)
+            freeze(1.5 * SHORT)
             real(*args)
 
         manager = CheckpointManager(tmp_path, {"x": {}}, timeout=SHORT)

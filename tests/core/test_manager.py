@@ -264,7 +264,7 @@ def test_a_long_save_gives_the_garbage_collector_back_early(tmp_path, monkeypatc
         while not gc.isenabled():
             time.sleep(0.01)
 
-    monkeypatch.setattr(distckpt.process.collector, "LONGEST_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(distckpt.process.threads, "LONGEST_PAUSE_SECONDS", 0.05)
     monkeypatch.setattr(Hooked, "hook", staticmethod(wait_for_it))
     with CheckpointManager(tmp_path, {"x": Hooked()}) as manager:
         assert manager.save(1).committed

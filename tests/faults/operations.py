@@ -1,9 +1,9 @@
 """Watching the system calls that a process makes below a directory, to fail or stop at any one of them."""
 
 import os
-import threading
 import traceback
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import pytest
 
@@ -18,7 +18,7 @@ READS = ("scandir", "open", "read", "preadv")
 @contextmanager
 def watching(directory, kinds, before):
     """Call `before(kind, path)` ahead of each such operation. What `before` itself does is not watched."""
-    inside = threading.local()
+    inside = ContextVar("inside", default=False)
     written = set()
 
     def watcher(name):
@@ -28,8 +28,8 @@ def watching(directory, kinds, before):
                 if target not in written:
                     return real(target)
                 written.remove(target)
-            if kind in kinds and not getattr(inside, "hook", False):
-                inside.hook = True
+            if kind in kinds and not inside.get():
+                inside.set(True)
                 try:
                     before(kind, path_of(args[0] if name in ("link", "replace") else target))
                 except BaseException:
@@ -37,7 +37,7 @@ def watching(directory, kinds, before):
                         real(target)  # a close that fails still gives up the descriptor
                     raise
                 finally:
-                    inside.hook = False
+                    inside.set(False)
             result = real(target, *args, **kwargs)
             if kind == "create":
                 written.add(result)

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import threading
+from contextvars import ContextVar
 
 import pytest
 
@@ -15,6 +16,8 @@ from tests.faults.job import Job, damaged_in, files_in, fill, leftovers, resumed
 from tests.faults.operations import CHANGES, READS, At, watching
 
 PHASES = ("mkdir", "create", "replace", "unlink", "scandir")
+HELD = ContextVar("held")
+"""Whose work this is, also on the threads that make its storage calls."""
 
 
 class Held:
@@ -26,10 +29,11 @@ class Held:
         self._thread = threading.Thread(target=self._run, args=(work,))
 
     def __call__(self, kind, path):
-        if threading.current_thread() is self._thread:
+        if HELD.get(None) is self:
             self.at(kind, path)
 
     def _run(self, work):
+        HELD.set(self)
         try:
             self.outcome = work()
         except Exception as error:

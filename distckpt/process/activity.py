@@ -1,0 +1,39 @@
+"""Telling a thread that is busy from one that may be waiting for other ranks, by where it stands."""
+
+import sys
+import threading
+from collections.abc import Callable
+
+_COLLECTIVES = (
+    "torch.distributed",
+    "torch.nn.parallel",
+    "torch.autograd",  # DDP and FSDP reduce gradients inside the backward pass
+    "torch.cuda",
+    "torch.accelerator",
+    "torch_xla",
+)
+_DISPATCH = "torch._ops"
+_OWN_WAITS = ("distckpt.", "threading")
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.thread = threading.current_thread()
+        self._position: object = None
+
+    def is_busy(self, another_rank_failed: Callable[[], bool]) -> bool:
+        """False if the thread has ended, or has not moved since the last look and is in a collective.
+
+        After a failure elsewhere any call that stands still may be a collective, but for our own.
+        """
+        frame = sys._current_frames().get(self.thread.ident or 0)
+        while frame is not None and frame.f_globals.get("__name__") == _DISPATCH:
+            frame = frame.f_back
+        if frame is None or not self.thread.is_alive():
+            return False
+        module = str(frame.f_globals.get("__name__"))
+        before, self._position = self._position, (frame.f_code, frame.f_lasti)
+        del frame  # it would keep the thread's tensors alive
+        if before != self._position or module.startswith(_OWN_WAITS):
+            return True
+        return not (module.startswith(_COLLECTIVES) or another_rank_failed())
