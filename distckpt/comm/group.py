@@ -11,6 +11,9 @@ import torch.distributed as dist
 from distckpt.comm.store import Store
 from distckpt.errors import CheckpointError
 
+_PLACEHOLDERS = ("Store", "DummyStore", "FakeStore")
+"""What stands in for a store under MPI, under XLA_USE_DUMMY_STORE and with the fake backend."""
+
 
 @dataclass(frozen=True)
 class Group:
@@ -50,8 +53,22 @@ def _torch_group(process_group: dist.ProcessGroup | None) -> Group:
     size = dist.get_world_size(process_group)
     if size == 1:
         return Group()
-    members: Any = process_group or dist.group.WORLD  # torch's stubs lack some of the store's methods
-    return Group(rank, size, members.get_group_store())
+    return Group(rank, size, _store_of(process_group or dist.group.WORLD))
+
+
+def _store_of(group: Any) -> Any:
+    """A group that is written in Python, as XLA's is, has its store only in torch's own table."""
+    store = base = group.get_group_store() or dist.distributed_c10d._get_process_group_store(group)
+    while isinstance(base, dist.PrefixStore):
+        base = base.underlying_store
+    if base is None or type(base).__name__ in _PLACEHOLDERS:
+        raise CheckpointError(
+            f"the process group (backend {dist.get_backend(group)!r}) has no store, and the ranks need one "
+            'to reach each other. Call init_process_group with "gloo" or "nccl" and with MASTER_ADDR, '
+            "MASTER_PORT, RANK and WORLD_SIZE set, or pass distributed=False if this process "
+            "checkpoints alone."
+        )
+    return store
 
 
 def _xla_group(process_group: dist.ProcessGroup | None, timeout: float) -> Group | None:
