@@ -10,6 +10,10 @@ import argparse
 import copy
 import itertools
 import logging
+import multiprocessing
+import os
+import signal
+import sys
 
 import torch
 import torch_xla
@@ -42,7 +46,9 @@ def train(ordinal: int, model: LanguageModel, options: argparse.Namespace) -> No
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
 
     state = {"model": model, "optimizer": optimizer, "loader": loader}
-    with CheckpointManager(options.root, state, keep_last=2) as manager:
+    with CheckpointManager(
+        options.root, state, keep_last=2, save_every=options.save_every, save_on_signals=["SIGTERM"]
+    ) as manager:
         for step in range(manager.resume() + 1, options.steps + 1):
             batch = [tensor.to(device) for tensor in next(batches)]
             if options.spmd:
@@ -53,7 +59,9 @@ def train(ordinal: int, model: LanguageModel, options: argparse.Namespace) -> No
             xm.optimizer_step(optimizer)
             optimizer.zero_grad()
             torch_xla.sync()
-            if step % options.save_every == 0 or step == options.steps:
+            if step < options.steps:
+                manager.maybe_save(step, metrics={"loss": loss})
+            else:
                 manager.save(step, metrics={"loss": loss})
 
 
@@ -61,6 +69,15 @@ def _on_device(model: LanguageModel, device: torch.device) -> LanguageModel:
     model = copy.deepcopy(model).to(device)  # replicas may be threads of one process
     model.head.weight = model.embedding.weight  # the move unties them
     return model
+
+
+def _pass_on(number: int, _frame: object) -> None:
+    """With several chips, this process only launches the replicas. It has to outlive their last save."""
+    if not (replicas := multiprocessing.active_children()):
+        sys.exit(128 + number)
+    for replica in replicas:
+        if replica.pid is not None:
+            os.kill(replica.pid, number)
 
 
 def main() -> None:
@@ -78,6 +95,7 @@ def main() -> None:
         xr.use_spmd()
         train(0, model, options)
     else:
+        signal.signal(signal.SIGTERM, _pass_on)
         torch_xla.launch(train, (model, options), start_method="fork")
 
 

@@ -14,6 +14,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from distckpt.process.threads import Ticker
+from distckpt.process.trap import Trap
 from distckpt.process.workers import WorkerProtection
 
 _UNFIT = {
@@ -29,6 +31,9 @@ _UNFIT = {
 _watches: weakref.WeakSet[SignalWatch] = weakref.WeakSet()
 _earlier: dict[int, Any] = {}
 """The handlers that ours have replaced."""
+_traps: dict[int, Trap] = {}
+"""In place of handlers, for the signals that a thread other than the main one watches."""
+_lock = threading.RLock()
 _forking = threading.local()
 
 
@@ -65,35 +70,72 @@ def _parse(given: object) -> signal.Signals:
 class SignalWatch:
     def __init__(self, signals: tuple[signal.Signals, ...]) -> None:
         self.signals = signals
-        self.received = 0
-        """The first signal that came and has not been acted on, or 0."""
+        self._received = 0
+        self._ticker: Ticker | None = None
         if not signals:
             return
-        if threading.current_thread() is not threading.main_thread():
-            raise ValueError(
-                f"signals cannot be caught in the thread {threading.current_thread().name!r}: Python allows "
-                "that only in the main one. Create the manager there, or leave out save_on_signals and rely "
-                "on save_every."
-            )
         self._workers = WorkerProtection(signals)
-        _watches.add(self)
-        for number in signals:
-            if signal.getsignal(number) is not _handle:
-                _earlier[number] = signal.signal(number, _handle)
-            if hasattr(signal, "siginterrupt"):
-                signal.siginterrupt(number, False)  # native code may take EINTR for a failure
+        on_main = threading.current_thread() is threading.main_thread()
+        with _lock:
+            _check_traps()  # what came earlier is not this watch's
+            _watches.add(self)
+            for number in set(signals) - _traps.keys():
+                if not on_main:  # as under every TPU launcher
+                    _traps[number] = Trap(number)
+                    continue
+                if signal.getsignal(number) is not _handle:
+                    _earlier[number] = signal.signal(number, _handle)
+                if hasattr(signal, "siginterrupt"):
+                    signal.siginterrupt(number, False)  # native code may take EINTR for a failure
+        weakref.finalize(self, _remove_unwatched_traps)
+        if _traps:  # loader workers must hear of a signal before the step ends
+            self._ticker = Ticker(self._look, 0.2, "distckpt-signals")
+
+    @property
+    def received(self) -> int:
+        """The first signal that came and has not been acted on, or 0."""
+        self._look()
+        return self._received
+
+    def forget(self) -> None:
+        self._look()
+        self._received = 0
 
     def note(self, number: int) -> None:
-        self.received = self.received or number
+        self._received = self._received or number
         self._workers.expect_stop()
 
     def close(self) -> None:
-        if self in _watches:
+        if self._ticker is not None:
+            self._ticker.close()
+        if self not in _watches:
+            return
+        with _lock:
+            _check_traps()
             _watches.remove(self)
             self._workers.close()
+            _remove_unwatched_traps()
             for number in self.signals:
                 if not _watching(number):
                     _give_back(number)
+
+    def _look(self) -> None:
+        if _traps:
+            _check_traps()
+
+
+def _check_traps() -> None:
+    with _lock:
+        for number, trap in list(_traps.items()):
+            for watch in _watching(number) if trap.sprung() else ():
+                watch.note(number)
+
+
+def _remove_unwatched_traps() -> None:
+    with _lock:
+        for number in list(_traps):
+            if not _watching(number) and (trap := _traps.pop(number, None)):
+                trap.remove()
 
 
 def _watching(number: int) -> list[SignalWatch]:
@@ -122,7 +164,7 @@ def _give_back(number: int) -> bool:
 
 
 def _before_fork() -> None:
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_earlier))
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*_earlier, *_traps])
 
 
 def _after_fork() -> None:
@@ -130,7 +172,10 @@ def _after_fork() -> None:
 
 
 def _in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
     _watches.clear()
+    _remove_unwatched_traps()
     for number in _earlier:
         _give_back(number)
     _after_fork()

@@ -43,7 +43,8 @@ class WorkerProtection:
         if self._on_child is None and hasattr(signal, "SIGCHLD"):
             self._on_child = signal.getsignal(signal.SIGCHLD)
             if callable(self._on_child):
-                signal.signal(signal.SIGCHLD, self._forgive)
+                with suppress(ValueError):  # off the main thread
+                    signal.signal(signal.SIGCHLD, self._forgive)
 
     def close(self) -> None:
         self._open, self._stopping[0] = False, 0

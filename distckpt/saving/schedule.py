@@ -151,7 +151,7 @@ class Pacer:
     def stop(self, number: int, step: int) -> Preempted:
         # A launcher ends all ranks once one has exited, and rank 0 may take the store with it.
         with self._ranks.meeting(Call("maybe_save", step, phase="stopping")):
-            self.watch.received = 0
+            self.watch.forget()
             if self._ranks.leads:
                 logger.warning("stopping on %s; step %d is saved", signal.Signals(number).name, step)
         return Preempted(number, step)

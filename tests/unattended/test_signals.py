@@ -1,5 +1,6 @@
 """Every test that sends a signal runs in a process of its own."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -62,11 +63,43 @@ def test_a_signal_that_cannot_work_is_refused(root, form, kind, message):
         Run(root, save_on_signals=form)
 
 
-def test_off_the_main_thread_the_constructor_says_that_signals_cannot_be_caught(root):
-    with ThreadPoolExecutor() as pool:
-        with pytest.raises(ValueError, match=r"signals cannot be caught in the thread .* save_every"):
-            pool.submit(Run, root, save_on_signals="TERM").result()
-        pool.submit(lambda: Run(root, save_every=1).close()).result()
+def test_threads_other_than_the_main_one_each_save_on_a_signal_and_give_the_handler_back(root):
+    def job():
+        heard, together = [], threading.Barrier(2)
+        signal.signal(SIGTERM, lambda *_: heard.append("earlier"))
+
+        def replica(name):
+            with pytest.raises(Preempted) as stop, Run(root / name, save_on_signals="TERM,USR1") as run:
+                for step in range(1, 9):
+                    together.wait()
+                    if (step, name) == (3, "a"):
+                        send(SIGTERM, SIGTERM)
+                    together.wait()
+                    run.step(step)
+            return stop.value.code, steps_in(root / name)
+
+        with ThreadPoolExecutor() as pool:
+            assert list(pool.map(replica, "ab")) == [(143, [3])] * 2
+        assert not heard and threading.active_count() == 1
+        send(SIGTERM)
+        return heard
+
+    assert run_alone(job) == ["earlier"]
+
+
+@pytest.mark.parametrize("case", ["dropped", "forked"])
+def test_a_watch_from_another_thread_does_not_keep_a_signal_from_ending_a_process(root, case):
+    def job(_):
+        with ThreadPoolExecutor() as pool:
+            runs = [pool.submit(Run, root, save_on_signals="TERM").result()]
+        if case == "dropped":
+            runs.clear()
+            gc.collect()
+        elif pid := os.fork():
+            os._exit(-os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        send(SIGTERM)
+
+    assert abs(try_ranks(1, job, process_group=False)[0].exitcode) == SIGTERM
 
 
 @pytest.mark.parametrize(("strategy", "async_save"), [("ddp", False), ("fsdp2", True)])
