@@ -9,7 +9,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from functools import cached_property, partial
+from contextvars import ContextVar
+from functools import cached_property
 from typing import TypeVar
 
 from distckpt.errors import Code, Failure, StorageError
@@ -21,9 +22,10 @@ T = TypeVar("T")
 
 _READ_AHEAD = 1 << 20
 _LARGEST_READ = 8 << 20
-_TRAITS = [name for name in Storage.__annotations__ if name not in ("syncs_late", "on_progress")]
+_TRAITS = Storage.__annotations__.keys() - {"syncs_late", "on_progress", "before_retry"}
 
-_running = threading.local()
+_running: ContextVar[Watch] = ContextVar("running")
+"""The call that this thread is making."""
 
 
 class StalledError(StorageError):
@@ -40,6 +42,7 @@ class Watch:
     def __init__(self, seconds: float) -> None:
         self.deadline = Deadline(seconds)
         self.left_behind = False
+        self.on_progress: Callable[[], None] = lambda: None
         self._in_callers_code = 0
 
     def step_out(self, work: Callable[[], T]) -> T:
@@ -147,14 +150,19 @@ def _not_inherited(path: str) -> Iterator[None]:
 
 
 def _report() -> None:
-    """Progress belongs to the call that this thread is running."""
-    if (report := getattr(_running, "report", None)) is not None:
-        report()
+    if (watch := _running.get(None)) is not None:
+        watch.step_out(watch.on_progress)
+
+
+def _check() -> None:
+    if (watch := _running.get(None)) is not None:
+        watch.check()
 
 
 class BoundedStorage(Storage):
     def __init__(self, inner: Storage, threads: StorageThreads) -> None:
         self.inner, self._threads = inner.reporting_to(_report), threads
+        self.inner.before_retry = _check
         vars(self).update({name: getattr(inner, name) for name in _TRAITS})
         self._stalls: list[Deadline] = []
         """The last stall, unless a call has succeeded since. Shared with `reporting_to`'s twins."""
@@ -167,14 +175,11 @@ class BoundedStorage(Storage):
         afterwards: Callable[[], object] | None = None,
     ) -> T:
         def work(watch: Watch) -> T:
-            outer, _running.report = (
-                getattr(_running, "report", None),
-                partial(watch.step_out, self.on_progress),
-            )
+            watch.on_progress, token = self.on_progress, _running.set(watch)
             try:
                 return operation(self.inner, watch)
             finally:
-                _running.report = outer
+                _running.reset(token)
 
         # The clean-up after a stall must not wait out the whole timeout again, call after call.
         timeout = self._threads.timeout
@@ -193,6 +198,9 @@ class BoundedStorage(Storage):
     @cached_property
     def syncs_late(self) -> bool:  # type: ignore[override]
         return self._threads.run(lambda: f"reach {self.url()}", lambda _: self.inner.syncs_late)
+
+    def within(self, timeout: float | None) -> Storage:
+        return BoundedStorage(self.inner.within(timeout), self._threads).reporting_to(self.on_progress)
 
     def threads_for(self, size: int) -> int:
         return self.inner.threads_for(size)

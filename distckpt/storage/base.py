@@ -83,6 +83,9 @@ class Storage(ABC):
     on_progress: Callable[[], None] = staticmethod(lambda: None)
     """Called, from any thread, whenever an operation or a part of a long one has succeeded."""
 
+    before_retry: Callable[[], None] = staticmethod(lambda: None)
+    """May raise, to end an operation that no one waits for any more."""
+
     def reporting_to(self, progress: Callable[[], None]) -> Storage:
         """The same place, over the same connections, with `progress` as its `on_progress`."""
         twin = copy.copy(self)

@@ -182,7 +182,11 @@ class RetryingStorage(Storage):
                 logger.warning("could not %s %s: %s; trying again for up to %.0f s", verb, url, reason, left)
             return True
 
-        return tenacity.Retrying(retry=worth_another, wait=lambda _: wait, sleep=sleep)
+        def rest(seconds: float) -> None:
+            sleep(seconds)
+            self.before_retry()
+
+        return tenacity.Retrying(retry=worth_another, wait=lambda _: wait, sleep=rest)
 
     def _failure(self, verb: str, url: str, error: Exception) -> Exception:
         kind, reason, pause = self._diagnose(error)

@@ -1,8 +1,10 @@
 """Storage that stops answering: every call raises, and what was left behind does no harm when it wakes."""
 
+import errno
 import itertools
 import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -126,7 +128,7 @@ def test_without_a_page_cache_to_ask_no_read_goes_into_live_memory(tmp_path):
 
         def read(real, descriptor, buffers, offset, flags=0):
             if flags:
-                raise OSError(95, "Operation not supported")
+                raise OSError(errno.EOPNOTSUPP, "Operation not supported")
             if next(reads) == 2:
                 awake.wait()
             return real(descriptor, buffers, offset)
@@ -188,6 +190,26 @@ def test_a_file_whose_sync_wakes_up_does_not_replace_the_old_one(tmp_path):
 
     run_alone(job)
     assert names(tmp_path) == ["a.pt"] and torch.load(tmp_path / "a.pt") == {"version": 1}
+
+
+def test_a_call_that_was_interrupted_is_not_tried_again_behind_the_programs_back(tmp_path):
+    def job():
+        interrupts = iter([True])
+
+        def busy(real, *args):
+            if next(interrupts, False):
+                signal.raise_signal(signal.SIGINT)
+            raise OSError(errno.EIO, "Input/output error")
+
+        manager = CheckpointManager(tmp_path, {"x": {}})
+        intercept(pytest.MonkeyPatch(), "mkdir", tmp_path, busy)
+        with pytest.raises(KeyboardInterrupt):
+            manager.save(1)
+        manager.close()
+        eventually(lambda: threading.active_count() == 1)
+
+    run_alone(job)
+    assert names(tmp_path) == []
 
 
 def test_the_process_exits_though_a_background_write_never_returns(tmp_path):
