@@ -50,7 +50,7 @@ class Follower(Exchange):
 
     def answer(self, call: Call, answers: list[Answer] | Failure, opens: bool) -> Answer | Failure:
         boxes = self.boxes
-        silence = _Silence(boxes.timeout, call.patient or not opens)
+        silence = _Silence(boxes.timeout, call.patient)
         for _ in polls(boxes.size):
             reply, leader = boxes.from_leader()
             if reply.turn == boxes.note.turn:
@@ -99,7 +99,7 @@ class Leader(Exchange):
         failures: dict[int, Failure] = {}
         late: list[int] = []
         awaited = set(self._answered)
-        silence, reminder = _Silence(self.boxes.timeout, call.patient or not opens), Reminder(call)
+        silence, reminder = _Silence(self.boxes.timeout, call.patient), Reminder(call)
         for waited in polls(2):
             for rank, note in self.boxes.notes(awaited).items():
                 meeting = note.turn if opens else members[rank].meeting
@@ -165,7 +165,7 @@ class _Silence:
     """Tells when a rank's note has stood still for the timeout, by this rank's clock alone."""
 
     def __init__(self, timeout: float, patient: bool) -> None:
-        """If `patient`, a rank need not get on with our call: it is enough that its program runs."""
+        """If `patient`, a rank need not be in one of our calls: it is enough that its program runs."""
         self._timeout, self._patient = timeout, patient
         self._seen: dict[int, tuple[int, Deadline]] = {}
 

@@ -30,6 +30,9 @@ from distckpt.storage import Storage
 T = TypeVar("T")
 U = TypeVar("U")
 
+_patient: set[threading.Thread] = set()
+"""Threads that wait for busy ranks. No other channel calls them busy, or two could wait for ever."""
+
 
 class _Abandoned(Exception):
     """Stops this rank's work, because another rank's has failed."""
@@ -92,6 +95,8 @@ class Ranks:
         self.call, self._opened = call, False
         self._activity.thread = threading.current_thread()
         try:
+            if call.patient:
+                _patient.add(self._activity.thread)
             if wait:
                 with self.together("waiting for the other ranks"):
                     pass
@@ -106,6 +111,7 @@ class Ranks:
             raise
         finally:
             self.call = None
+            _patient.discard(self._activity.thread)
         if confirm and self.link is not None:
             with suppress(RankTimeoutError):  # the call itself has succeeded
                 self.link.finish(None, patient=True)
@@ -207,11 +213,12 @@ class Ranks:
 
     def _show_life(self) -> None:
         """Tell the others that this rank is busy, unless it may well be waiting for them."""
-        if (link := self.link) is None:
+        link, in_a_call = self.link, self.call is not None
+        if link is None or (not in_a_call and self._activity.thread in _patient):
             return
         with suppress(RankTimeoutError):  # the rank's own thread finds the store gone too, and says so
-            if self._activity.is_busy(lambda: self.call is not None and link.boxes.alarmed(link.meeting)):
-                link.boxes.show_life()
+            if self._activity.is_busy(lambda: in_a_call and link.boxes.alarmed(link.meeting)):
+                link.boxes.show_life(in_a_call)
 
     def close(self, error: BaseException | None = None) -> None:
         """Leave for good. Ranks that wait for this one, now or later, fail at once."""

@@ -107,7 +107,7 @@ def polls(world_size: int, sleep: Callable[[float], object] = time.sleep) -> Ite
 
 class Note(msgspec.Struct, array_like=True):
     beat: int = 0
-    """Rises whenever the rank gets on with one of our calls."""
+    """Rises while the rank is busy in one of our calls."""
     alive: int = 0
     """Rises while its program runs, in one of our calls or not."""
     turn: int = 0
@@ -226,9 +226,10 @@ class Mailboxes:
             self.note = msgspec.structs.replace(self.note, beat=self.note.beat + 1, **changes)
         self._send_note(timeout)
 
-    def show_life(self) -> None:
+    def show_life(self, in_a_call: bool) -> None:
         with self._lock:
-            self.note = msgspec.structs.replace(self.note, alive=self.note.alive + 1)
+            note = self.note
+            self.note = msgspec.structs.replace(note, alive=note.alive + 1, beat=note.beat + in_a_call)
         self._send_note(FAREWELL_SECONDS)
 
     def _send_note(self, timeout: float | None) -> None:

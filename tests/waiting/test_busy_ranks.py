@@ -63,6 +63,16 @@ def test_a_rank_that_skips_maybe_save_and_waits_in_a_collective_is_named(tmp_pat
     run_ranks(2, rank_main)
 
 
+def test_ranks_that_each_call_another_manager_do_not_wait_for_ever(tmp_path):
+    def rank_main(rank):
+        both = [
+            CheckpointManager(tmp_path / name, {"x": {}}, timeout=TIMEOUT, save_every="1 h") for name in "ab"
+        ]
+        both[rank].maybe_save(1)
+
+    assert [type(each.error) for each in try_ranks(2, rank_main, launcher=True)] == [RankTimeoutError] * 2
+
+
 @pytest.mark.parametrize(("fate", "victim"), [(signal.SIGSTOP, 0), (signal.SIGKILL, 1)])
 def test_a_rank_that_freezes_or_dies_between_calls_is_named(tmp_path, fate, victim):
     def rank_main(rank):
