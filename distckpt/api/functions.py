@@ -8,7 +8,7 @@ import torch.distributed as dist
 from distckpt.api import options
 from distckpt.checkpoint import Checkpoint
 from distckpt.comm.failures import Call
-from distckpt.comm.ranks import connected
+from distckpt.comm.ranks import Ranks, connected
 from distckpt.errors import CheckpointNotFoundError
 from distckpt.format.reader import CheckpointReader
 from distckpt.loading.guard import PartialLoadGuard
@@ -69,8 +69,7 @@ def load(
         if weights is not None:
 
             def as_file() -> tuple[Storage, str]:
-                directory, name = open_file(path, storage_options, for_writing=False)
-                return directory.reporting_to(ranks.progress), name
+                return _open_file(ranks, path, storage_options, for_writing=False)
 
             return load_weights(ranks, call, storage, weights, as_file, request, allow_pickle)
         run = Run(storage, None, None, None)
@@ -128,10 +127,15 @@ def save_file(
         with ranks.checking_arguments():
             target = None
             if ranks.leads:
-                given = options.storage_options(storage_options)
-                storage, name = ranks.storage_threads.run(
-                    lambda: "reach the file's directory",
-                    lambda _: open_file(path, given, for_writing=True, timeout=ranks.timeout),
-                )
-                target = ranks.bounded(storage), name
+                target = _open_file(ranks, path, options.storage_options(storage_options), for_writing=True)
         write_file(ranks, obj, target)
+
+
+def _open_file(
+    ranks: Ranks, path: PathLike, given: Mapping[str, Any] | None, *, for_writing: bool
+) -> tuple[Storage, str]:
+    directory, name = ranks.storage_threads.run(
+        lambda: f"reach {open_directory(path, given).url()}",
+        lambda _: open_file(path, given, for_writing=for_writing, timeout=ranks.timeout),
+    )
+    return ranks.bounded(directory), name

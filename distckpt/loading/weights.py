@@ -26,7 +26,7 @@ from distckpt.format.reporting import Meter, some
 from distckpt.format.snapshot import ItemSnapshot
 from distckpt.loading.matching import LoadRequest, Readable, match
 from distckpt.loading.pipeline import apply, read
-from distckpt.process.collector import collector_paused
+from distckpt.process.threads import collector_paused
 from distckpt.run.catalog import is_checkpoint_directory, step_of
 from distckpt.state.adapter import MODULE, Capture, innermost
 from distckpt.state.modules.adapter import ModuleAdapter
