@@ -1,7 +1,7 @@
 """The contract between the pipelines and each kind of live object, and how an adapter builds its snapshot."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -90,6 +90,9 @@ class Adapter(ABC):
     def check(self) -> None:  # noqa: B027
         """Refuse now what no save could take. It runs no collective, and none of the object's code."""
 
+    def pass_over(self, loading: Collection[str]) -> None:  # noqa: B027
+        """A load is about to fill the items `loading`, and this is not among them. Runs no collective."""
+
     def busy(self) -> str | None:
         """Why a save at this moment could not be resumed exactly, if so. The same on all ranks."""
         return None
@@ -109,6 +112,9 @@ class Wrapping(Adapter):
 
     def check(self) -> None:
         self.inner.check()
+
+    def pass_over(self, loading: Collection[str]) -> None:
+        self.inner.pass_over(loading)
 
     def busy(self) -> str | None:
         return self.inner.busy()

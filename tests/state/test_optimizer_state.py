@@ -45,6 +45,32 @@ def test_state_returns_with_its_strides(tmp_path):
     assert other.state[contiguous.weight]["mirror"].is_contiguous()
 
 
+def test_an_object_with_loading_code_gets_the_saved_strides(tmp_path):
+    class Factor:
+        def __init__(self, matrix):
+            self.matrix = matrix
+
+        def state_dict(self):
+            return vars(self)
+
+        def load_state_dict(self, state):
+            self.matrix = state["matrix"]
+
+    saved, fresh = Factor(torch.rand(3, 3).t()), Factor(torch.eye(3))
+    save(tmp_path, {"factor": saved})
+    load(tmp_path, {"factor": fresh})
+    assert fresh.matrix.stride() == (1, 3) and torch.equal(fresh.matrix, saved.matrix)
+
+
+def test_loading_step_zero_removes_the_counters_that_steps_have_added_to_a_group(tmp_path):
+    state = build()
+    save(tmp_path, state, 0)
+    train(state)
+    state["optimizer"].param_groups[0]["step"] = 1
+    load(tmp_path, state)
+    assert_same(whole(state)["optimizer"], whole(build())["optimizer"])
+
+
 class Masters(optim.Optimizer):
     """Trains float32 copies of the weights, which it makes when it is built."""
 
@@ -136,7 +162,7 @@ def test_views_that_the_fresh_optimizer_lacks_are_left_out_with_a_warning(tmp_pa
     assert train(fresh, 2) == (load(tmp_path, state) and train(state, 2))
 
 
-def test_a_checkpoint_without_the_copies_is_refused_and_the_remedy_works(tmp_path):
+def test_a_checkpoint_without_the_copies_is_refused_and_the_remedy_works(tmp_path, caplog):
     state = using(Masters, dtype=torch.float32)(0)
     train(state)
     masters = vars(state["optimizer"]).pop("masters")
@@ -146,7 +172,9 @@ def test_a_checkpoint_without_the_copies_is_refused_and_the_remedy_works(tmp_pat
     fresh = using(Masters, dtype=torch.float32)(7)
     with pytest.raises(StateMismatchError, match=r"masters .the optimizer copied the weights"):
         load(tmp_path, fresh)
-    load(tmp_path, fresh, only=["model"])
+    with caplog.at_level(logging.WARNING, "distckpt"):
+        load(tmp_path, fresh, only=["model"])
+    assert "a copy of the weights in masters" in caplog.text
     fresh["optimizer"] = Masters(fresh["model"].parameters())
     fresh["scheduler"].optimizer = fresh["optimizer"]
     load(tmp_path, fresh, strict=False)
@@ -281,6 +309,7 @@ def test_fabric_leaves_no_trace_and_checkpoints_that_have_one_load(tmp_path, mon
     save(tmp_path / "new", state)
     with monkeypatch.context() as patch:  # as release 0.1.0 did
         patch.delitem(torch_private._WRAPPERS, ("lightning.fabric.wrappers", "_FabricModule"))
+        patch.setattr("distckpt.state.optimizers.adapter._WRAPPERS", [])
         save(tmp_path / "old", state)
     assert "gain" in distckpt.read(tmp_path / "new")["optimizer"]["state"]
     assert "_forward_module.gain" in distckpt.read(tmp_path / "old")["optimizer"]["state"]

@@ -1,7 +1,8 @@
 """Optimizers, by parameter name. Nothing here steps one or looks at a gradient."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -47,6 +48,10 @@ _WRAPPERS = [
     ("pytorch_lightning.core.optimizer", "LightningOptimizer"),
 ]
 """Classes that pose as their `optimizer` and add no state."""
+_STALE_COPY = (
+    "the optimizer copied the weights when it was built, and the checkpoint has no such copy that fits; "
+    "load the model alone, then build the optimizer, and load again with strict=False"
+)
 
 
 class OptimizerAdapter(Adapter):
@@ -108,12 +113,15 @@ class OptimizerAdapter(Adapter):
         else:
             return load.wrong_kind("an optimizer")
         moved = id(getattr(self.optimizer, "param_groups", None)) in self.models.regrouped
-        if not self._is_custom() or restore.missing or restore.mismatched or moved:
-            # Attributes may list their tensors by position, which has changed.
-            return replace(restore, unclaimed=restore.unclaimed + [ATTRIBUTES] * (ATTRIBUTES in saved.fields))
+        # Attributes may list their tensors by position, so they need the very same parameters.
+        fits = self._is_custom() and not (restore.missing or restore.mismatched or moved)
+        if ATTRIBUTES not in saved.fields or not fits:
+            restore.unclaimed.extend(saved.fields.keys() & {ATTRIBUTES})
+            copies = self._weight_copies(self._stored)
+            restore.mismatched.update({f"{ATTRIBUTES}.{name}": _STALE_COPY for name in copies})
+            return restore
         load = LoadTargets(saved, self.context.allow_pickle)
-        attributes = Attributes(self.name, self.local, self.models)
-        rest = load.finish(attributes.prepare(load, lambda: self._stored(self._state_dict())))
+        rest = load.finish(Attributes(self.name, self.local, self.models).prepare(load))
 
         def apply() -> None:
             restore.apply()
@@ -122,6 +130,26 @@ class OptimizerAdapter(Adapter):
         for key, pieces in rest.targets.items():
             restore.targets.setdefault(key, []).extend(pieces)
         return replace(restore, apply=apply, mismatched=rest.mismatched)
+
+    def pass_over(self, loading: Collection[str]) -> None:
+        if self.context.rank or self.models.modules.keys().isdisjoint(loading):
+            return
+        if names := self._weight_copies(lambda packed: None):
+            logger.warning(
+                "state[%r] is not being loaded, and has a copy of the weights in %s. Its next step may "
+                "overwrite the loaded weights with that copy. Build it after the load.",
+                self.name,
+                ", ".join(names),
+            )
+
+    def _weight_copies(self, restored: Callable[[Any], Any]) -> list[str]:
+        """The attributes that hold one. From the state dict, `restored` gives what the load will replace."""
+        if self._is_custom():
+            with suppress(Exception):  # some have no state dict to give before their first step
+                return Attributes(self.name, self.local, self.models).weight_copies(
+                    restored(self._state_dict())
+                )
+        return []
 
     def _is_custom(self) -> bool:
         """Torch's own optimizers keep nothing outside their state dicts."""
@@ -245,7 +273,9 @@ class OptimizerAdapter(Adapter):
             for optimizer in {self.optimizer, local}:
                 group = optimizer.param_groups[index]
                 if kept and not state:  # back to before the first step, at which some add counters
-                    for key in group_options(group).keys() - saved.keys() - optimizer.defaults.keys():
+                    for key in (
+                        group_options(group).keys() - saved.keys() - getattr(local, "defaults", {}).keys()
+                    ):
                         del group[key]
                 group.update(saved)
         if torch_private.optimizer_has_own_loading(local):

@@ -8,7 +8,6 @@ outline of the attributes that hold them.
 import logging
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -63,12 +62,8 @@ class Attributes:
         added = {key: shards for key, shards in capture.snapshot.tensors.items() if key not in known}
         capture.snapshot.notes.update(home_notes(added) | NEEDS_VERSION_2)
 
-    def prepare(self, load: LoadTargets, stored: Callable[[], Any]) -> Callable[[], None]:
-        """What to call once the state dict is loaded. `stored` gives the like of `capture`'s."""
-        if ATTRIBUTES not in load.saved.fields:
-            with suppress(Exception):  # some have no state dict to give before their first step
-                self._check_no_copies(load, stored())
-            return lambda: None
+    def prepare(self, load: LoadTargets) -> Callable[[], None]:
+        """What to call once the state dict is loaded."""
         self._exclude(None)
         live = {"of": self._object(self._optimizer, sparing=False)}
         reuse = TensorReuse(load, self._models, live, ATTRIBUTES, lambda tensor: id(tensor) in self._numbers)
@@ -94,19 +89,15 @@ class Attributes:
 
         return apply
 
-    def _check_no_copies(self, load: LoadTargets, stored: Any) -> None:
+    def weight_copies(self, stored: Any) -> list[str]:
+        """The attributes with a copy of some module's weights, unless `stored` has the like."""
         self._exclude(stored)
         _, outline = self._object(self._optimizer, sparing=True)
         if not self._found:
-            return
+            return []
         packed = {self._start(each) for each in _tensors(stored) if id(each) not in self._numbers}
         weights = set(map(self._start, self._weights)) - packed - {None}
-        for name, node in outline.items():
-            if weights.intersection(map(self._start, _tensors(node))):
-                load.mismatched[f"{ATTRIBUTES}.{name}"] = (
-                    "the optimizer copied the weights when it was built, and the checkpoint has no such "
-                    "copy; load the model alone, then build the optimizer, and load again with strict=False"
-                )
+        return [name for name, node in outline.items() if weights & set(map(self._start, _tensors(node)))]
 
     def _start(self, tensor: torch.Tensor) -> tuple[float, ...] | None:
         """The first few values, by which a copy in any precision is known. None if they are all one."""

@@ -65,6 +65,7 @@ class StatefulAdapter(Adapter):
         load = LoadTargets(saved, self.context.allow_pickle)
         load.classes.learn_from_owner(self.obj)
         reuse = TensorReuse(load, self.models, self.reusable(), "", self._must_stay, self._must_wait(load))
+        reuse.needs_strides = not isinstance(self, PlainAdapter)  # its load_state_dict may keep what it gets
         return self._restore(load, whole_value(load, reuse))
 
     def _restore(self, load: LoadTargets, value: Any) -> Restore:

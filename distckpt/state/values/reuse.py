@@ -37,6 +37,8 @@ class TensorReuse:
         """
         models.settle()
         load.classes.learn(live)
+        self.needs_strides = False
+        """Whether a live tensor with other strides than the saved one is passed over."""
         self._must_wait = must_wait
         self._intake = load
         self._models = models
@@ -66,8 +68,9 @@ class TensorReuse:
         borrowed = self._is_borrowed(tensor)
         if keeps_layout and borrowed:
             return self._like(key, tensor)
+        restrided = self.needs_strides and load.strides(key) not in (None, tensor.stride())
         if not keeps_layout and (
-            borrowed or (shards.dtype, shards.shape) != spec or not _is_writable(tensor)
+            borrowed or restrided or (shards.dtype, shards.shape) != spec or not _is_writable(tensor)
         ):
             return self._new(key) if tensor.is_cpu else load.fresh(key, tensor.device)
         self._taken.add(load.locator.identity(tensor))
