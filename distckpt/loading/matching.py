@@ -104,6 +104,8 @@ def match(
     for name, restore in restores.items():
         for key in [key for key in restore.verdict.offered if _key(name, key) not in offered]:
             restore.verdict.offered.pop(key)()
+    for name in in_state.keys() - restores.keys():
+        in_state[name].pass_over(restores)
     return restores, replace(record, missing=report[0], unexpected=report[1], mismatched=report[2])
 
 

@@ -97,8 +97,6 @@ def _load(
         with ranks.together("matching state"):
             readable = Readable(reader.stored.index.items, reader.item, reader.fill)
             restores, record = match(ranks, readable, request, choice.record)
-        for name in adapters.keys() - restores.keys():
-            adapters[name].pass_over(restores)
         choose_replicas(ranks, reader, {name: restore.targets for name, restore in restores.items()})
         guard.begin(restores)
         read(ranks, readable, restores)

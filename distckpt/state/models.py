@@ -220,7 +220,7 @@ class Models:
         self._walk, self._trees = walk, dict[int, ModuleTree]()
         self.items: Sequence[Any] = ()
         """Every object in the state, modules or not."""
-        self.regrouped: dict[int, list[int | None]] = {}
+        self.regrouped: dict[int, list[int | None] | None] = {}
         """By the `id` of an optimizer's groups, if a load moves them: the saved group that each follows."""
         self.locator = Locator()
         """Shared, since an optimizer's tensors are laid out as its model's are."""

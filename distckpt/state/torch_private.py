@@ -100,11 +100,11 @@ def version_note(kind: type[nn.Module]) -> dict[str, str]:
 
 def before_copying(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
     """Register a load pre-hook. A scripted module refuses the public method."""
-    return nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)  # type: ignore[no-untyped-call,no-any-return]
+    return nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)  # type: ignore[no-any-return]
 
 
 def after_loading(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
-    return nn.Module.register_load_state_dict_post_hook(module, hook)  # type: ignore[no-untyped-call,no-any-return]
+    return nn.Module.register_load_state_dict_post_hook(module, hook)  # type: ignore[no-any-return]
 
 
 def has_own_loading(module: nn.Module) -> bool:

@@ -257,7 +257,10 @@ def with_groups(seed, *order):
         [{"params": members[name], "lr": RATES[name] * (1 + seed), "name": name} for name in order]
     )
     scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
-    return {"scheduler": scheduler, "model": model, "optimizer": optimizer}
+    if order[0] != "new":
+        return {"scheduler": scheduler, "model": model, "optimizer": optimizer}
+    optimizer.register_load_state_dict_post_hook(lambda _: None)  # so its load_state_dict runs, and first
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
 
 def advance(state):
@@ -286,6 +289,18 @@ def test_state_options_and_schedule_follow_their_parameters(tmp_path, order):
     if "new" in order:
         assert found.pop("new")[0] == 2 * RATES["new"] / 5 and not report.mismatched
     assert_same(found, {name: expected[name] for name in found})
+
+
+def test_a_kept_rate_is_scaled_from_that_of_the_group_that_it_follows(tmp_path):
+    advance(state := with_groups(0, "a", "b"))
+    save(tmp_path, state)
+    with distckpt.CheckpointManager(tmp_path, fresh := with_groups(0, "new", "a", "b")) as manager:
+        manager.load(strict=False)
+        manager.save(2)
+    with distckpt.CheckpointManager(tmp_path, fresh := with_groups(1, "new", "a", "b")) as manager:
+        manager.resume(keep_options=["lr"])
+    rates = {name: rate for name, (rate, _) in advance(fresh).items()}
+    assert rates == pytest.approx({name: 2 * RATES[name] / 5 for name in rates})
 
 
 def test_a_group_that_is_split_gives_its_options_to_both_halves(tmp_path):

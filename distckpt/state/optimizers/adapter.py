@@ -72,12 +72,18 @@ class OptimizerAdapter(Adapter):
                     f"state[{name!r}] is a ZeroRedundancyOptimizer with overlap_with_ddp=True, whose state "
                     "cannot be restored into a new one. Build it with overlap_with_ddp=False."
                 )
+        self.pairs: list[int | None] | None = None
+        """Once a load that moves groups is prepared: the saved group that each of the optimizer's follows."""
         self._as_a_whole = StatefulAdapter(name, optimizer, context, models)
 
     def is_partitioned(self) -> bool:
         """Whether each rank may have state for parameters that the others have none for."""
         slots = self._slots()
         return self.local is not self.optimizer or any(slot.parts[0].member for slot in slots)
+
+    def check(self) -> None:
+        if type(self.local).state_dict is Optimizer.state_dict and not hasattr(self.local, "state"):
+            self._state_dict()
 
     def capture(self) -> ItemSnapshot:
         packed = self._state_dict()
@@ -112,9 +118,8 @@ class OptimizerAdapter(Adapter):
             restore = self._prepare_by_name(load)
         else:
             return load.wrong_kind("an optimizer")
-        moved = id(getattr(self.optimizer, "param_groups", None)) in self.models.regrouped
         # Attributes may list their tensors by position, so they need the very same parameters.
-        fits = self._is_custom() and not (restore.missing or restore.mismatched or moved)
+        fits = self._is_custom() and not (restore.missing or restore.mismatched or self.pairs)
         if ATTRIBUTES not in saved.fields or not fits:
             restore.unclaimed.extend(saved.fields.keys() & {ATTRIBUTES})
             copies = self._weight_copies(self._stored)
@@ -221,8 +226,7 @@ class OptimizerAdapter(Adapter):
                 load.targets.clear()
                 load.misfit(CLASS, kind or "another optimizer", type(self.local).__name__)
                 return load.finish(lambda: None)
-        if pairs != sorted(source.groups):
-            self.models.regrouped[id(groups)] = pairs
+        self.pairs = self.models.regrouped[id(groups)] = None if pairs == sorted(source.groups) else pairs
         claimed = {ATTRIBUTES, CLASS, CONVERTED, EXTRA, *(f"{GROUP}{pair}" for pair in pairs)}
         states = []
         for slot in slots:

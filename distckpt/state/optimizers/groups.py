@@ -90,7 +90,7 @@ def _pair_the_nameless(
 
 
 def _follow(load: LoadTargets, source: SavedOptimizer, pairs: Sequence[int | None]) -> None:
-    names = {}
+    names: dict[str, str] = {}
     for name, parameter in source.parameters.items():
         if found := _UNNAMED.fullmatch(name):
             group = pairs.index(parameter.group) if parameter.group in pairs else f"gone.{parameter.group}"

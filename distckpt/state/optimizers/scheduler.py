@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from distckpt.state.adapter import Restore
+from distckpt.state.targets import LoadTargets
 from distckpt.state.values.adapter import StatefulAdapter
 
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
@@ -11,11 +13,16 @@ _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_m
 class SchedulerAdapter(StatefulAdapter):
     """Where a load moves an optimizer's groups, their entries move with them."""
 
-    def put(self, value: Any) -> None:
+    def _restore(self, load: LoadTargets, value: Any) -> Restore:
+        # An optimizer's load_state_dict replaces this list, and the optimizer may not have been prepared yet.
         groups = getattr(getattr(self.obj, "optimizer", None), "param_groups", None)
-        if pairs := self.models.regrouped.get(id(groups)):
-            _regroup(value, self.get(), pairs)
-        super().put(value)
+
+        def apply() -> None:
+            if pairs := self.models.regrouped.get(id(groups)):
+                _regroup(value, self.get(), pairs)
+            self.put(value)
+
+        return load.finish(apply)
 
 
 def _regroup(saved: Any, live: Any, pairs: Sequence[int | None]) -> None:

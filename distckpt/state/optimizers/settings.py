@@ -38,6 +38,10 @@ class _Group(msgspec.Struct, frozen=True):
     base: Values
 
 
+_Followed = dict[int, _Group]
+"""By the index of a live group, the note on the saved one that it follows."""
+
+
 class Settings:
     """Follows the optimizers of one state, from when they are first seen."""
 
@@ -46,8 +50,8 @@ class Settings:
         self.notes: dict[str, dict[str, str]] = {}
         """What a save adds to the notes of each optimizer."""
         self._groups: dict[str, list[_Group]] = {}
-        self._loaded: dict[str, str] = {}
-        """The notes of the optimizers that the load under way has filled."""
+        self._loaded: dict[str, _Followed] = {}
+        """Of the optimizers that the load under way has filled."""
 
     def follow(self, adapters: Mapping[str, Adapter], keep: Collection[str] = ()) -> dict[str, Adapter]:
         """The same adapters, ready for `after_load`. Refuses what cannot be kept."""
@@ -82,12 +86,11 @@ class Settings:
     def after_load(self, adapters: Mapping[str, Adapter], keep: Collection[str] | None) -> None:
         """Put back the options in `keep`, and warn of other changes. With None, do neither."""
         for name, optimizer in _optimizers(adapters).items():
-            if (note := self._loaded.pop(name, None)) is None:
+            if (saved := self._loaded.pop(name, None)) is None:
                 continue
             groups, schedulers, ignored = self._groups[name], _schedulers(adapters, optimizer), {}
-            saved = _decode(note)
             for index, (group, ours) in enumerate(zip(optimizer.param_groups, groups, strict=False)):
-                theirs = _counterpart(saved, index, ours) or _unnoted(group, ours, schedulers)
+                theirs = saved.get(index) or _unnoted(group, ours, schedulers)
                 base = ours.script | {key: value for key, value in theirs.base.items() if key in ours.script}
                 for option, value in ours.script.items():
                     if option in (keep or ()) and value != base[option]:
@@ -113,7 +116,7 @@ class Settings:
 
 
 class _ReadingNote(Wrapping):
-    def __init__(self, inner: Adapter, name: str, loaded: dict[str, str], needs_note: bool) -> None:
+    def __init__(self, inner: Adapter, name: str, loaded: dict[str, _Followed], needs_note: bool) -> None:
         super().__init__(inner)
         self._name, self._loaded, self._needs_note = name, loaded, needs_note
 
@@ -126,16 +129,24 @@ class _ReadingNote(Wrapping):
                 "then set each group's 'lr'."
             )
 
+        groups = dict(enumerate(_decode(note)))
+        if pairs := getattr(innermost(self.inner), "pairs", None):
+            groups = {index: groups[pair] for index, pair in enumerate(pairs) if pair in groups}
+
         def apply() -> None:
             restore.apply()
-            self._loaded[self._name] = note
+            self._loaded[self._name] = groups
 
         return replace(restore, apply=apply)
 
 
 def _optimizers(adapters: Mapping[str, Adapter]) -> dict[str, Optimizer]:
     inner = {name: innermost(adapter) for name, adapter in adapters.items()}
-    return {name: each.optimizer for name, each in inner.items() if isinstance(each, OptimizerAdapter)}
+    return {
+        name: each.optimizer
+        for name, each in inner.items()
+        if isinstance(each, OptimizerAdapter) and hasattr(each.optimizer, "param_groups")
+    }
 
 
 def _schedulers(adapters: Mapping[str, Adapter], optimizer: Optimizer) -> dict[str, Any]:
@@ -176,13 +187,6 @@ def _decode(note: str) -> list[_Group]:
         if all(type(group.base.get("lr", 0)) in (int, float) for group in groups):
             return groups
     return []
-
-
-def _counterpart(saved: list[_Group], index: int, ours: _Group) -> _Group | None:
-    if index < len(saved) and saved[index].size == ours.size:
-        return saved[index]
-    alike = [each for each in saved if each.size == ours.size]
-    return alike[0] if len(alike) == 1 else None
 
 
 def _unnoted(group: Mapping[str, Any], ours: _Group, schedulers: Mapping[str, Any]) -> _Group:
