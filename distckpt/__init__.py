@@ -19,6 +19,7 @@ from distckpt.errors import (
 
 if TYPE_CHECKING:
     from distckpt.api.checking import check_resume
+    from distckpt.api.evaluating import add_metrics, pin, unpin, watch
     from distckpt.api.functions import load, read, save_file
     from distckpt.api.listing import list_checkpoints
     from distckpt.api.manager import CheckpointManager
@@ -33,11 +34,15 @@ _HOMES = {
     "Replicated": "state.declared",
     "Trainable": "state.trainable",
     "ResumableLoader": "state.loaders.resumable",
+    "add_metrics": "api.evaluating",
     "check_resume": "api.checking",
     "list_checkpoints": "api.listing",
     "load": "api.functions",
+    "pin": "api.evaluating",
     "read": "api.functions",
     "save_file": "api.functions",
+    "unpin": "api.evaluating",
+    "watch": "api.evaluating",
 }
 
 __all__ = [
@@ -57,11 +62,15 @@ __all__ = [
     "StorageError",
     "Trainable",
     "UnsupportedValueError",
+    "add_metrics",
     "check_resume",
     "list_checkpoints",
     "load",
+    "pin",
     "read",
     "save_file",
+    "unpin",
+    "watch",
 ]
 
 if not TYPE_CHECKING:

@@ -17,6 +17,7 @@ class Checkpoint:
     size_bytes: int
     created: datetime
     committed: bool = True
+    pinned: bool = False
     missing: tuple[str, ...] = ()
     unexpected: tuple[str, ...] = ()
     mismatched: tuple[str, ...] = ()

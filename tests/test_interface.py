@@ -32,6 +32,10 @@ SIGNATURES = {
     ),
     "read": "(path, *, only=None, allow_pickle=False, storage_options=None)",
     "check_resume": "(build, *, steps=3, **options)",
+    "add_metrics": "(path, metrics, *, storage_options=None)",
+    "pin": "(path, *, storage_options=None)",
+    "unpin": "(path, *, storage_options=None)",
+    "watch": "(root, *, metric=None, timeout=None, storage_options=None)",
     "list_checkpoints": "(root, *, storage_options=None)",
     "save_file": f"(obj, path, *, {SHARED})",
     "PerRank": "(obj)",
@@ -100,5 +104,5 @@ def test_the_errors_bases():
 def test_the_records_fields():
     assert {field.name for field in dataclasses.fields(distckpt.Checkpoint)} == {
         *("step", "path", "metrics", "format", "world_size", "size_bytes", "created", "committed"),
-        *("missing", "unexpected", "mismatched"),
+        *("missing", "unexpected", "mismatched", "pinned"),
     }

@@ -30,7 +30,7 @@ def parse(arguments: list[str], given: Namespace) -> None:
 def _parser() -> ArgumentParser:
     top = _Parser(
         prog="distckpt",
-        description="List, check, compare, prune, export and import checkpoints, at local paths or URLs.",
+        description="List, check, compare, pin, prune, export and import checkpoints, at paths or URLs.",
         epilog="Exit status: 0 done, 1 a bad checkpoint, 2 bad usage, 3 another failure, as of the storage.",
         allow_abbrev=False,
     )
@@ -81,6 +81,25 @@ def _parser() -> ArgumentParser:
     prune.add_argument("--metric", metavar="NAME", help="The metric that ranks them.")
     prune.add_argument("--mode", choices=["min", "max"], help="Whether its lowest or its highest is best.")
     _flag(prune, "--dry-run", "Show what would go, and remove nothing.")
+
+    _step(command("path", "Print a checkpoint's directory, for shell scripts.", path=_PATH))
+
+    required = "Which checkpoint; needed for a root."
+    _step(command("pin", "Keep a checkpoint, whatever retention says.", path=_PATH), required)
+    _step(command("unpin", "Leave a checkpoint to retention again.", path=_PATH), required)
+
+    add_metrics = command("add-metrics", "Give a checkpoint metrics after its save.", path=_PATH)
+    add_metrics.add_argument("metrics", nargs="+", metavar="NAME=VALUE", help="Such as val_loss=2.31.")
+    _step(add_metrics, required)
+
+    watch = command("watch", "Print each checkpoint of a run as it comes, oldest first.", root=_ROOT)
+    watch.add_argument("--metric", metavar="NAME", help="Only those that lack this metric.")
+    _number(watch, "--timeout", "End once none has come for N seconds.")
+    watch.add_argument(
+        "--run",
+        metavar="COMMAND",
+        help="Run this with each path as its last argument. No job prunes that one meanwhile.",
+    )
 
     export = command(
         "export",
@@ -136,6 +155,15 @@ def run(given: Namespace) -> int:
 
             rules = {name: getattr(given, name) for name in _RULES}
             return pruning.run(given.root, rules, given.dry_run, given.json)
+        case "path" | "pin" | "unpin" | "add-metrics" | "watch":
+            from distckpt.cli import evaluating
+
+            if given.command == "path":
+                return evaluating.path(given.path, given.step, given.json)
+            if given.command == "watch":
+                return evaluating.watch(given.root, given.metric, given.timeout, given.run, given.json)
+            pairs = getattr(given, "metrics", [])
+            return evaluating.amend(given.command, given.path, given.step, pairs, given.json)
     from distckpt.cli import converting
 
     if given.command == "import":

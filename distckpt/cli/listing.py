@@ -33,7 +33,7 @@ def run(root: str, as_json: bool) -> int:
         rows = [
             arguments.facts(entry)
             | {"status": statuses[entry.name], "detail": entry.detail() or None}
-            | {"latest": entry is latest, "best": entry is best}
+            | {"latest": entry is latest, "best": entry is best, "pinned": entry.amendments.pinned}
             for entry in entries
         ]
         terminal.as_json({"root": storage.url(), "checkpoints": rows})
@@ -59,9 +59,10 @@ def _show(
                 describe_size(entry.size_bytes),
                 *(f"{entry.metrics[name]:.6g}" if name in entry.metrics else "" for name in metrics),
                 Styled(marks, "bold green") if marks else arguments.styled(statuses[entry.name]),
+                "pinned" * entry.amendments.pinned,
             ]
         )
-    terminal.table([">STEP", ">AGE", ">SIZE", *(f">{name}" for name in metrics), "STATUS"], rows)
+    terminal.table([">STEP", ">AGE", ">SIZE", *(f">{name}" for name in metrics), "STATUS", "NOTE"], rows)
     notes = [f"{arguments.label(entry)}: {text}" for entry in entries if (text := entry.detail())]
     if more := len(common) - len(metrics):
         notes.append(f"{counted(more, 'more metric')}: see `distckpt inspect` or --json.")

@@ -15,7 +15,7 @@ from distckpt.run import pruning
 from distckpt.run.catalog import Catalog, Condition, Entry, require_root, was_pruned
 from distckpt.run.history import Timeline
 from distckpt.run.pruning import Plan
-from distckpt.run.retention import Retention
+from distckpt.run.retention import Retention, newest_healthy
 
 _SETTLING_SECONDS = 1.0
 """A new save's directory comes before its marker, and another node's files may show after its manifest."""
@@ -53,10 +53,10 @@ def run(root: str, overrides: Mapping[str, Any], dry_run: bool, as_json: bool) -
 def _checked_plan(
     catalog: Catalog, overrides: Mapping[str, Any], progress: Progress
 ) -> tuple[Retention, Plan]:
-    """A plan whose newest and best checkpoints have been read in full: a listing shows no flipped bit."""
+    """A plan whose newest, best and newest healthy checkpoints have been read, for flipped bits."""
 
     def timeline() -> Timeline:
-        now = Timeline(catalog.entries.values())
+        now = Timeline(catalog.entries.values(), held_from=catalog.held_from)
         now.require_readable()
         return now
 
@@ -66,7 +66,11 @@ def _checked_plan(
         catalog.survey()
         retention = _retention(timeline(), overrides)
         plan = pruning.plan(catalog, retention, timeline, thorough=True)
-        anchors = [*plan.kept[-1:], *retention.ranked(plan.kept)[:1]]
+        anchors = [
+            *plan.kept[-1:],
+            *retention.ranked(plan.kept)[:1],
+            *filter(None, [newest_healthy(plan.kept)]),
+        ]
         unchecked = [entry for entry in anchors if entry.save_id not in sound]
         if not unchecked or set(plan.doomed.values()) <= {"incomplete"}:
             return retention, plan
@@ -107,21 +111,20 @@ def _retention(timeline: Timeline, overrides: Mapping[str, Any]) -> Retention:
 
 def _carry_out(catalog: Catalog, plan: Plan) -> tuple[list[Entry], list[Entry]]:
     """What was removed, and what a running job has changed since the plan was made."""
-    changed = []
 
     def unchanged(entry: Entry) -> bool:
         catalog.recheck([entry.name])
         now = catalog.entries[entry.name]
-        if (now.condition, now.save_id) != (entry.condition, entry.save_id) or now.is_being_written:
-            changed.append(entry)
-        return entry not in changed
+        return (now.condition, now.save_id) == (entry.condition, entry.save_id) and not now.is_being_written
 
     if any(
         each.lacks_files or (each.condition is Condition.INCOMPLETE and not each.markers)
         for each in plan.doomed
     ):
         time.sleep(_SETTLING_SECONDS)
-    return pruning.remove(catalog, arguments.in_order(plan.doomed), unchanged), changed
+    removed = pruning.remove(catalog, arguments.in_order(plan.doomed), unchanged)
+    # One that a pin or a watcher has saved at the last moment is back in the catalog.
+    return removed, [each for each in plan.doomed if each not in removed and each.name in catalog.entries]
 
 
 def _row(entry: Entry, reason: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The index: which values and tensors a checkpoint holds, whose they are, and who wrote each piece."""
 
 import enum
+import math
 from collections.abc import Iterable, Sequence
 from itertools import chain, compress, product
 from typing import Annotated, Any, TypeVar
@@ -9,10 +10,12 @@ import msgspec
 import xxhash
 from msgspec import Meta
 
-from distckpt.format.manifest import Count, Version
+from distckpt.format.manifest import Count, Version, stays_inside
 
 MOST_DIMENSIONS = 64
 MOST_CUT_DIMENSIONS = 6
+MOST_CORNERS = 2**24
+"""Over all layouts, pieces times 2 ** cut dimensions: the work of checking that they fit together."""
 
 NEEDS_VERSION_2 = {"needs": "2"}
 """An adapter adds this to the notes of an item that a reader of format version 1 would get wrong."""
@@ -119,6 +122,36 @@ def cut_number(boxes: Iterable[tuple[Sequence[int], Sequence[int]]]) -> int:
 def address(item: str, key: str, name: str | None) -> str:
     """Where a copy is: its folder, a colon, and its name in that folder's files."""
     return f"{item}:{key}" if name is None else f"{item}/per-rank:{name}"
+
+
+def beyond_limits(index: Index) -> str | None:
+    """Why a reader would refuse this index whatever the files hold, if so. The writer asks too."""
+    for name in index.items:
+        if "/" in name or not stays_inside(name):
+            return f"the item name {name[:200]!r} is not that of a folder"
+    corners = sum(
+        len(each.boxes) << len(cut_dimensions(each.shape, each.boxes) or ()) for each in index.layouts
+    )
+    if corners > MOST_CORNERS:
+        return f"the pieces of its tensors have {corners} corners, and the limit is {MOST_CORNERS}"
+    for number, layout in enumerate(index.layouts):
+        if len(layout.shape) > MOST_DIMENSIONS:
+            return f"{_one_with_layout(index, number)} has more than {MOST_DIMENSIONS} dimensions"
+        if math.prod(size or 1 for size in layout.shape) >= 2**58:
+            return f"{_one_with_layout(index, number)} has the shape {layout.shape}, too large even if empty"
+        if not tiles(layout.shape, layout.boxes):
+            return (
+                f"the pieces of {_one_with_layout(index, number)} do not add up to its shape {layout.shape}"
+            )
+    return None
+
+
+def _one_with_layout(index: Index, number: int) -> str:
+    for name, item in index.items.items():
+        for key, copies in item.tensors.items():
+            if any(copy.layout == number for copy in copies):
+                return repr(f"{name}/{key}"[:200])
+    return "a tensor"
 
 
 def tiles(shape: Dims, boxes: Sequence[Box]) -> bool:

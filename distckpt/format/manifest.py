@@ -29,6 +29,7 @@ Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 """A save id, or an XXH3-64 checksum."""
 Format = Literal["full", "sharded"]
 Version = Literal[1, 2]
+StoredMetrics = dict[str, float | Literal["nan", "inf", "-inf"]]
 
 _SEAL = re.compile(rb'\{\n  "checksum": "([0-9a-f]{16})",')
 _UNSAFE_PATH = re.compile(r"(\A|/)\.{0,2}(/|\Z)|[\\:\x00-\x1f\x7f]")
@@ -115,7 +116,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     created: Annotated[datetime, Meta(tz=True)]
     format: Format
     world_size: Annotated[int, Meta(ge=1, le=2**24)]
-    metrics: dict[str, float | Literal["nan", "inf", "-inf"]]
+    metrics: StoredMetrics
     health: Health | None = None
     """None from release 0.1.0."""
     retention: Rules

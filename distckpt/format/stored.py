@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from distckpt.errors import CorruptCheckpointError
 from distckpt.format.datafile import DTYPES, DataFile, Extent, Part, VerifiedFile
-from distckpt.format.index import MOST_DIMENSIONS, Box, Dims, Index, cut_dimensions, tiles
+from distckpt.format.index import Box, Dims, Index, beyond_limits
 from distckpt.format.manifest import (
     LARGEST_DOCUMENT,
     Manifest,
@@ -18,15 +18,12 @@ from distckpt.format.manifest import (
     parse,
     part_name,
     printable,
-    stays_inside,
 )
 from distckpt.storage.base import MissingFileError, Reader, Span
 
 T = TypeVar("T")
 
 LARGEST_HEADER = 100_000_008
-MOST_CORNERS = 2**24
-"""Over all layouts, pieces times 2 ** cut dimensions: the work of checking that they fit together."""
 
 _SMALLEST_EXTENT = len('["",[],0,""]')
 
@@ -135,36 +132,6 @@ class StoredCheckpoint:
 
     def _document(self, path: str, schema: type[T]) -> T:
         return parse(self.document_bytes(path), schema, self.url(path))
-
-
-def beyond_limits(index: Index) -> str | None:
-    """Why a reader would refuse this index whatever the files hold, if so. The writer asks too."""
-    for name in index.items:
-        if "/" in name or not stays_inside(name):
-            return f"the item name {name[:200]!r} is not that of a folder"
-    corners = sum(
-        len(each.boxes) << len(cut_dimensions(each.shape, each.boxes) or ()) for each in index.layouts
-    )
-    if corners > MOST_CORNERS:
-        return f"the pieces of its tensors have {corners} corners, and the limit is {MOST_CORNERS}"
-    for number, layout in enumerate(index.layouts):
-        if len(layout.shape) > MOST_DIMENSIONS:
-            return f"{_one_with_layout(index, number)} has more than {MOST_DIMENSIONS} dimensions"
-        if math.prod(size or 1 for size in layout.shape) >= 2**58:
-            return f"{_one_with_layout(index, number)} has the shape {layout.shape}, too large even if empty"
-        if not tiles(layout.shape, layout.boxes):
-            return (
-                f"the pieces of {_one_with_layout(index, number)} do not add up to its shape {layout.shape}"
-            )
-    return None
-
-
-def _one_with_layout(index: Index, number: int) -> str:
-    for name, item in index.items.items():
-        for key, copies in item.tensors.items():
-            if any(copy.layout == number for copy in copies):
-                return repr(f"{name}/{key}"[:200])
-    return "a tensor"
 
 
 def _implausible(index: Index, manifest: Manifest) -> str | None:

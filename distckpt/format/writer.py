@@ -20,11 +20,11 @@ from distckpt.format.datafile import (
     header,
     widest_first,
 )
-from distckpt.format.index import Dims, Index
+from distckpt.format.index import Dims, Index, beyond_limits
 from distckpt.format.manifest import LARGEST_DOCUMENT, FileEntry, checksum, index_name, join, parse, part_name
 from distckpt.format.memory import Unusable, stream
 from distckpt.format.snapshot import Shards
-from distckpt.format.stored import LARGEST_HEADER, StoredCheckpoint, beyond_limits
+from distckpt.format.stored import LARGEST_HEADER, StoredCheckpoint
 from distckpt.process.threads import in_parallel
 from distckpt.storage import Storage
 

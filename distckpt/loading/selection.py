@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from distckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
 from distckpt.format.manifest import NewerFormatError
+from distckpt.run import messages
 from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, second_looks, was_pruned
 from distckpt.run.history import History, Timeline, name_steps, no_fallback
 from distckpt.run.retention import Retention
@@ -55,8 +56,7 @@ class Selection:
         if self._which is None:
             self._mention_later(timeline, loaded)
         if problem := timeline.health_of(loaded).problem:
-            way_back = timeline.way_back() if self._is_root else ""
-            logger.warning("step %d %s, so the run may have diverged. %s", loaded.step, problem, way_back)
+            messages.diverged(loaded.step, problem, timeline if self._is_root else None)
 
     def _mention_later(self, timeline: Timeline, taken: Entry | None) -> None:
         """Warn of any sign, other than damage, that the run had got further than `resume` takes it."""

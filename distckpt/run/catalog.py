@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import re
 import time
 from collections.abc import Iterable, Iterator
@@ -29,6 +30,8 @@ from distckpt.format.manifest import (
 )
 from distckpt.format.stored import StoredCheckpoint
 from distckpt.process.threads import in_parallel
+from distckpt.run.amendments import AMENDMENT, NOTICE, Amendments, read_amendments
+from distckpt.run.holds import HOLD, is_live
 from distckpt.storage import MissingFileError, Storage, retry
 from distckpt.storage.base import TEMPORARY_PREFIX, FileInfo, Listing, is_held_open
 
@@ -80,6 +83,7 @@ class Entry:
     """Whether the damage is a file that is absent or short, which it may be only on this node, for now."""
     is_file: bool = False
     """Whether a file stands where the directory would be. We never write one, and never remove one."""
+    amendments: Amendments = field(default_factory=Amendments)
 
     @cached_property
     def sequence(self) -> int:
@@ -91,7 +95,8 @@ class Entry:
 
     @cached_property
     def metrics(self) -> dict[str, float]:
-        return {name: float(value) for name, value in self.manifest.metrics.items()} if self.manifest else {}
+        saved = self.manifest.metrics if self.manifest else {}
+        return {name: float(value) for name, value in saved.items()} | self.amendments.metrics
 
     @cached_property
     def health(self) -> Health | None:
@@ -116,6 +121,7 @@ class Entry:
             world_size=self.manifest.world_size,
             size_bytes=self.size_bytes,
             created=self.manifest.created,
+            pinned=self.amendments.pinned,
         )
 
     @cached_property
@@ -167,19 +173,28 @@ def second_looks() -> Iterator[bool]:
         yield True
 
 
+def held_from(names: Iterable[str]) -> float:
+    """The sequence number from which watchers hold a root's checkpoints, given the names of its files."""
+    holds = filter(None, map(HOLD.fullmatch, names))
+    return min((int(hold["sequence"]) for hold in holds if is_live(hold)), default=math.inf)
+
+
 def markers_in(names: Iterable[str]) -> list[str]:
     return [name for name in names if _MARKER.fullmatch(name)]
 
 
 def examine(storage: Storage, name: str) -> Entry:
     """The condition of a directory in a root; with the name "", of the storage's own directory."""
-    entry = _examine(storage, name)
+    entry = _examine(storage, name, files := storage.walk(name))
     # A listing is no snapshot: beside a job that commits or prunes, a sound directory can look damaged.
-    return _examine(storage, name) if entry.condition is Condition.DAMAGED else entry
+    if entry.condition is Condition.DAMAGED:
+        entry = _examine(storage, name, files := storage.walk(name))
+    if entry.condition in (Condition.COMMITTED, Condition.DAMAGED) and any(map(AMENDMENT.fullmatch, files)):
+        return replace(entry, amendments=read_amendments(storage, name, files, entry.save_id or None))
+    return entry
 
 
-def _examine(storage: Storage, name: str) -> Entry:
-    files = storage.walk(name)
+def _examine(storage: Storage, name: str, files: dict[str, FileInfo]) -> Entry:
     size = sum(file.size for file in files.values())
     entry = Entry(storage, name, step_of(name) or 0, Condition.INCOMPLETE, None, "", size, markers_in(files))
     url = storage.url(path := join(name, MANIFEST))
@@ -207,18 +222,20 @@ def _examine(storage: Storage, name: str) -> Entry:
 
 
 def only_litter(paths: Iterable[str]) -> bool:
-    """Whether all are removed files that a reader still has open, or the temporaries of a killed writer."""
-    return all(is_held_open(path) or path.startswith(TEMPORARY_PREFIX) for path in paths)
+    """Whether all are removed files that a reader has open, temporaries, or amendments that came too late."""
+    return all(
+        is_held_open(path) or path.startswith(TEMPORARY_PREFIX) or AMENDMENT.fullmatch(path) for path in paths
+    )
 
 
 def _holds_nothing(storage: Storage, name: str, files: dict[str, FileInfo]) -> bool:
     """Our marker comes before any folder and goes after the last, so bare folders are what a purge leaves."""
-    if files:
-        return only_litter(files)
-    if not storage.has_directories:
+    if not only_litter(files):
+        return False
+    if not storage.has_directories or any(map(is_held_open, files)):
         return True
-    listing = storage.listing(name)
-    return not any(listing) or bool(markers_in(listing.files))  # a writer may have come since the walk
+    folders, names = storage.listing(name)
+    return bool(markers_in(names)) or (not folders and only_litter(names))  # a writer may have come since
 
 
 def _examine_file(storage: Storage, name: str) -> Entry:
@@ -262,6 +279,7 @@ class Catalog:
         self.storage = storage
         self.entries: dict[str, Entry] = {}
         self.files: list[str] = []
+        self.held_from = math.inf
         self.version = 0
         """Rises with every change of `entries`."""
         self._unsettled: set[str] = set()
@@ -276,7 +294,7 @@ class Catalog:
 
     def refresh(self, ignore: str = "") -> None:
         listing = self.storage.listing()
-        self.files = listing.files
+        amended = self._newly_amended(listing.files)
         names = _step_names(listing) - {ignore}
         not_directories = names - set(listing.directories)
         for name in self._names - names:
@@ -284,10 +302,19 @@ class Catalog:
                 self._vanished.add(name)
             self.forget(name)
         self.removals = {name: count for name, count in self.removals.items() if name in names}
-        changed = (names - self._names) | (names & (not_directories ^ self._not_directories))
+        changed = (names - self._names) | (names & (not_directories ^ self._not_directories | amended))
         self._not_directories = not_directories
         self.recheck(changed | {name for name in self._unsettled if not self.is_stuck(name)})
-        self._names = names
+        self._names, self.files, self.held_from = names, listing.files, held_from(listing.files)
+
+    def refresh_amendments(self) -> None:
+        """Like `refresh`, but blind to directories that have come or gone."""
+        files = self.storage.listing().files
+        self.recheck(self._newly_amended(files) & self.entries.keys())
+        self.files, self.held_from = files, held_from(files)
+
+    def _newly_amended(self, files: list[str]) -> set[str]:
+        return {match["directory"] for match in map(NOTICE.fullmatch, set(files) - set(self.files)) if match}
 
     def note_removal(self, name: str) -> None:
         self.removals[name] = self.removals.pop(name, 0) + 1
@@ -325,7 +352,7 @@ class Catalog:
     def put(self, entry: Entry) -> None:
         entry = self.judged(entry)
         old = self.entries.get(entry.name)
-        if old is None or (old.condition, old.save_id) != (entry.condition, entry.save_id):
+        if old is None or _state(old) != _state(entry):
             self.version += 1
         self.entries[entry.name] = entry
         self._names.add(entry.name)
@@ -354,6 +381,10 @@ class Catalog:
         if not taken:
             return plain
         return f"{plain}.{1 + max(int(name.partition('.')[2] or 0) for name in taken)}"
+
+
+def _state(entry: Entry) -> object:
+    return entry.condition, entry.save_id, entry.amendments
 
 
 def _step_names(listing: Listing) -> set[str]:

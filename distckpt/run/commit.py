@@ -4,7 +4,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
 import msgspec
@@ -177,10 +177,23 @@ def sweep(storage: Storage, name: str) -> bool:
     return True
 
 
-def delete(storage: Storage, name: str) -> None:
-    """Delete a directory in any condition. Of a link, only the link goes."""
-    if not storage.unlink_if_link(name):
-        _delete_files(storage, name, storage.walk(name))
+def delete(storage: Storage, name: str, is_wanted: Callable[[], bool] = lambda: False) -> bool:
+    """Delete a directory in any condition. Of a link, only the link goes.
+
+    False if the checkpoint `is_wanted` after all. That is asked once it bears the mark that others look for.
+    """
+    if storage.unlink_if_link(name):
+        return True
+    files = set(storage.walk(name))
+    if MANIFEST in files:
+        has_mark = any(marker.startswith(DELETING) for marker in markers_in(files))
+        marks = [] if has_mark else [_mark_for_deletion(storage, name)]
+        if is_wanted():
+            storage.remove([join(name, mark) for mark in marks])
+            return False
+        files.update(marks)
+    _delete_files(storage, name, sorted(files))
+    return True
 
 
 def _mark_for_deletion(storage: Storage, name: str) -> str:

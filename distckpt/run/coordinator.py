@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,10 +26,10 @@ from distckpt.errors import (
 )
 from distckpt.format.manifest import FileEntry, Format, Health, Manifest, Version, storable_metrics
 from distckpt.format.stored import StoredCheckpoint
-from distckpt.run import pruning
+from distckpt.run import messages, pruning
 from distckpt.run.catalog import Condition, Entry
-from distckpt.run.commit import ONE_JOB, Draft
-from distckpt.run.history import History, Lineage, Timeline, merged, name_steps
+from distckpt.run.commit import Draft
+from distckpt.run.history import History, Lineage, Timeline, merged
 from distckpt.run.mirror.contents import Goal
 from distckpt.run.mirror.worker import Mirror
 from distckpt.run.probe import PROBE_PREFIX
@@ -36,6 +37,8 @@ from distckpt.run.retention import Retention, health_of
 from distckpt.storage import Storage
 
 logger = logging.getLogger("distckpt")
+
+_SMALL_BACKLOG = 2
 
 
 class Announcement(msgspec.Struct, frozen=True, array_like=True):
@@ -119,6 +122,8 @@ class Coordinator:
         """The checkpoint in the root that the state last equalled."""
         self._draft: Draft | None = None
         """The directory of the save under way."""
+        self._backlog = _SMALL_BACKLOG
+        """The checkpoints that waited for a watcher at the last warning. The next comes at twice as many."""
         self._size = 0
         self._has_looked = False
         self._pruning_unfinished = False
@@ -210,7 +215,6 @@ class Coordinator:
     def commit(self, save: Written) -> Entry:
         draft, before, step = self._draft, self.history.timeline(), save.step
         assert draft is not None
-        self._warn_of_unknown_metric(step, save.metrics, before)
         rollback = (
             [(self._loaded.sequence + 1, draft.sequence - 1)] if self._loaded and not self._saved else []
         )
@@ -268,7 +272,8 @@ class Coordinator:
             self._pruning_unfinished = len(removed) < len(plan.doomed)
             pruning.clear_markers(catalog, self.history.local().live)
             with suppress(StorageError):
-                catalog.storage.remove([name for name in self._old_probes if name in catalog.files])
+                probes = [name for name in self._old_probes if name in catalog.files]
+                catalog.storage.remove(probes + pruning.stale_files(catalog))
         except StorageError as error:
             logger.warning("pruning failed; the next save tries again: %s", error)
             return []
@@ -277,6 +282,8 @@ class Coordinator:
     def finish_mirroring(self, progress: Callable[[], None]) -> bytes:
         """Wait for the mirror, then prune what had to stay while it was being copied. Returns `records`."""
         if self._mirror and (self._loaded or self._saved):
+            with suppress(StorageError):
+                self._catalog.refresh_amendments()
             self._update_mirror()
             self._mirror.flush(progress)
             if self._pruning_unfinished:
@@ -352,11 +359,7 @@ class Coordinator:
                     (each for each in timeline.entries if each.save_id in self._known), self._lineage
                 )
                 lost = [each for each in ours.live if timeline.is_superseded(each)]
-                raise StepConflictError(
-                    f"another job has saved step {entry.step} to {self.history.root.url()} since this "
-                    f"manager last looked, so nothing was pruned. {ONE_JOB} To continue from its work, "
-                    "call resume()." + (f" It went back, and {_superseding(lost)}" if lost else "")
-                )
+                raise messages.another_job(entry, lost)
 
     def _displaced_by(self, step: int, timeline: Timeline) -> list[Entry]:
         """What has to stay because `step` is below the loaded one, which is most often a stale setting."""
@@ -372,7 +375,8 @@ class Coordinator:
         for entry in timeline.live if self._saved else ():
             if entry.step == save.step and entry.save_id in self._saved:
                 return entry.metrics
-        old = self._loaded
+        loaded = self._loaded  # the timeline has its late metrics too
+        old = next((each for each in timeline.live if loaded and each.save_id == loaded.save_id), loaded)
         if old is None or old.step != save.step or save.metrics or self._saved or not old.metrics:
             return {}
         draft.check(new)
@@ -386,52 +390,20 @@ class Coordinator:
         return old.metrics
 
     def _warn_of_effects(self, entry: Entry, before: Timeline, spared: list[Entry]) -> None:
-        """Of what a commit has done to the run, beyond adding to it."""
-        after, loaded = self.history.timeline(), self._loaded
+        after, loaded, metric = self.history.timeline(), self._loaded, self.retention.metric
         if loaded and (lost := [each for each in before.live if after.is_superseded(each)]):
-            logger.warning(
-                "step %d goes on from step %d. That is a rollback, and %s",
-                entry.step,
-                loaded.step,
-                _superseding(lost),
-            )
-        if spared and loaded:
-            logger.warning(
-                "step %d was saved after step %d was loaded, and resume() now takes it. If that is a "
-                "mistake, such as a smaller total in a rerun, load(%d) goes back. Nothing prunes %s.",
-                entry.step,
-                loaded.step,
-                loaded.step,
-                " or ".join(each.url for each in spared),
-            )
+            messages.rolled_back(entry, loaded, lost)
+        if loaded and spared:
+            messages.saved_below(entry, loaded, spared)
         if entry.health and entry.health.problem and not self._health.problem:
-            logger.warning(
-                "step %d %s, so the run may have diverged. %s",
-                entry.step,
-                entry.health.problem,
-                after.way_back(),
-            )
-
-    def _warn_of_unknown_metric(self, step: int, metrics: dict[str, float], timeline: Timeline) -> None:
-        metric = self.retention.metric
-        if (
-            metric
-            and metrics
-            and metric not in metrics
-            and not any(metric in each.metrics for each in timeline.live)
-        ):
-            logger.warning(
-                "metric=%r, but step %d has only %s, and no checkpoint has it: "
-                "none counts as best, or is kept as such.",
-                metric,
-                step,
-                ", ".join(map(repr, metrics)),
-            )
-
-
-def _superseding(lost: list[Entry]) -> str:
-    newest = max(lost, key=lambda each: each.sequence)
-    return (
-        f"supersedes {name_steps(lost)}, which resume() will not take and `distckpt prune` removes. "
-        f"Until then, distckpt.load({newest.url!r}, state) still loads the last of them."
-    )
+            messages.diverged(entry.step, entry.health.problem, after)
+        if after.held_from < math.inf:  # a watcher may yet add the metric
+            waiting = [
+                each for each in self.retention.expired(after.live) if each.sequence >= after.held_from
+            ]
+            if len(waiting) >= 2 * self._backlog:
+                messages.backlog(waiting)
+                self._backlog = len(waiting)
+            self._backlog = max(min(self._backlog, len(waiting)), _SMALL_BACKLOG)
+        elif metric and entry.metrics and not any(metric in each.metrics for each in after.live):
+            messages.unknown_metric(metric, entry.step, entry.metrics)

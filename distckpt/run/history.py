@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
@@ -23,9 +24,11 @@ _CHOOSE_A_STEP = "Choose a step; `distckpt ls` shows them."
 
 
 class Timeline:
-    def __init__(self, entries: Iterable[Entry], lineage: Sequence[tuple[int, int]] = ()) -> None:
+    def __init__(
+        self, entries: Iterable[Entry], lineage: Sequence[tuple[int, int]] = (), held_from: float = math.inf
+    ) -> None:
         """Of two copies of one checkpoint, the one that comes first in `entries` is preferred."""
-        self.entries = list(entries)
+        self.entries, self.held_from = list(entries), held_from
         self.lineage: Lineage = merged(
             {*lineage, *(span for each in self.entries if each.manifest for span in each.manifest.superseded)}
         )
@@ -53,17 +56,27 @@ class Timeline:
         """The save ids of those that a save below the resumed step would have displaced."""
         return {save_id for each in self.entries if each.manifest for save_id in each.manifest.spared}
 
+    def protection(self, entry: Entry) -> str | None:
+        """Why it stays whatever retention says, if it does."""
+        if entry.amendments.pinned:
+            return "it is pinned."
+        if entry.condition is not Condition.COMMITTED:
+            return None
+        if entry.save_id in self.spared:
+            return "a later job saved below the step that it had resumed. Remove it by hand."
+        return "a watcher has not finished with it." if entry.sequence >= self.held_from else None
+
     def expired(self, retention: Retention) -> list[Entry]:
         """The live checkpoints that may go."""
-        return [each for each in retention.expired(self.live) if each.save_id not in self.spared]
+        return [each for each in retention.expired(self.live) if not self.protection(each)]
 
     def replaced(self) -> list[Entry]:
         """Committed directories that may go because their step has been saved again."""
         if len(self.live) == len(self.loadable):
             return []
         healthy = newest_healthy(self.loadable)
-        staying = self.spared | {each.save_id for each in (*self.live, healthy) if each}
-        return [each for each in self.loadable if each.save_id not in staying]
+        staying = {each.save_id for each in (*self.live, healthy) if each}
+        return [each for each in self.loadable if each.save_id not in staying and not self.protection(each)]
 
     def health_of(self, entry: Entry) -> Health:
         return health_of([*(each for each in self.live if each.sequence < entry.sequence), entry])[-1]
@@ -211,22 +224,24 @@ class MirrorView:
         self.catalog = Catalog(storage.reporting_to(self._deadline.renew))
         self._seen: Sequence[Entry] = ()
         """Replaced, never changed, so that the mirror's thread may use it too."""
+        self.held_from = math.inf
+        """By the mirror's own watchers, who need the root to keep what they have yet to get."""
 
     @property
     def entries(self) -> list[Entry]:
         return [self.catalog.judged(each) for each in self._seen]
 
-    def update(self, entries: Iterable[Entry]) -> None:
-        self._seen = tuple(entries)
+    def update(self, entries: Iterable[Entry], held_from: float) -> None:
+        self._seen, self.held_from = tuple(entries), held_from
 
     def survey(self) -> None:
         self.in_time(self.catalog.survey)
-        self.update(self.catalog.entries.values())
+        self.update(self.catalog.entries.values(), self.catalog.held_from)
 
     def recheck(self, entry: Entry) -> Entry:
         self.in_time(partial(self.catalog.recheck, [entry.name]))
         fresh = self.catalog.entries[entry.name]
-        self.update([fresh, *(each for each in self._seen if each.name != entry.name)])
+        self.update([fresh, *(each for each in self._seen if each.name != entry.name)], self.held_from)
         return fresh
 
     def in_time(self, look: Callable[[], object]) -> None:
@@ -261,14 +276,16 @@ class History:
     def local(self) -> Timeline:
         """The root's own checkpoints, under the lineage of both places."""
         lineage = Timeline(self.mirror.entries).lineage if self.mirror else []
-        key = self.catalog.version, lineage
+        held_from = min(self.catalog.held_from, self.mirror.held_from if self.mirror else math.inf)
+        key = self.catalog.version, lineage, held_from
         if self._cached is None or self._cached[0] != key:
-            self._cached = key, Timeline(self.catalog.entries.values(), lineage)
+            self._cached = key, Timeline(self.catalog.entries.values(), lineage, held_from)
         return self._cached[1]
 
     def timeline(self) -> Timeline:
-        both = self.mirror and Timeline([*self.catalog.entries.values(), *self.mirror.entries])
-        timeline = both or self.local()
+        timeline = self.local()
+        if self.mirror:
+            timeline = Timeline([*timeline.entries, *self.mirror.entries], held_from=timeline.held_from)
         self.newest_sequence = max(self.newest_sequence, timeline.newest_sequence)
         if timeline.live and timeline.live[-1].sequence >= (self.last_seen.sequence if self.last_seen else 0):
             self.last_seen = timeline.live[-1]

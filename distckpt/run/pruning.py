@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from distckpt.errors import StorageError
 from distckpt.format.manifest import join
-from distckpt.run.catalog import UNKNOWN_SEQUENCE, Catalog, Condition, Entry
+from distckpt.run.amendments import AMENDMENT, NOTICE
+from distckpt.run.catalog import UNKNOWN_SEQUENCE, Catalog, Condition, Entry, held_from
 from distckpt.run.commit import delete, sweep
 from distckpt.run.history import Timeline, merged
-from distckpt.run.retention import Retention
+from distckpt.run.holds import HOLD, is_live
+from distckpt.run.retention import Retention, newest_healthy
 
 logger = logging.getLogger("distckpt")
 
@@ -44,19 +47,22 @@ def plan(
     steps = {entry.step for entry in saved if entry.name in catalog.entries and entry.name not in unsound}
     doomed = dict.fromkeys(expired, "expired") | dict.fromkeys(now.replaced(), "replaced")
     doomed |= dict.fromkeys(abandoned(catalog, now.newest_sequence), "incomplete")
-    doomed |= {entry: "damaged" for entry in now.damaged if entry.step in steps and not entry.is_file}
+    damaged = (entry for entry in now.damaged if not entry.is_file and not now.protection(entry))
+    doomed |= {entry: "damaged" for entry in damaged if entry.step in steps}
     return Plan(doomed, {}, kept)
 
 
 def _thorough_plan(timeline: Timeline, kept: list[Entry]) -> Plan:
-    doomed, spared = {}, {}
+    doomed, spared, healthy = {}, {}, newest_healthy(timeline.loadable)
     recorded, statuses = Timeline(kept).lineage, timeline.statuses()
     for entry in sorted(set(timeline.entries) - set(kept), key=lambda each: -each.sequence):
         lineage = merged([*recorded, *(entry.manifest.superseded if entry.manifest else ())])
         if entry.is_being_written or entry.is_file:
             spared[entry] = entry.detail()
-        elif entry.save_id in timeline.spared and entry.condition is Condition.COMMITTED:
-            spared[entry] = "a later job saved below the step that it had resumed. Remove it by hand."
+        elif reason := timeline.protection(entry):
+            spared[entry] = reason
+        elif healthy and entry.save_id == healthy.save_id:
+            spared[entry] = "it is the newest healthy checkpoint."
         elif not kept and entry.condition is not Condition.INCOMPLETE:
             spared[entry] = "the root has no good checkpoint, so this may be all that is left of the run."
         elif entry.lacks_files and entry.storage.syncs_late and entry in timeline.damaged_since(kept[-1]):
@@ -121,9 +127,12 @@ def remove(
         catalog.forget(entry.name)  # whatever is left of it, the next refresh looks afresh
         catalog.note_removal(entry.name)
         try:
-            if entry.condition is not Condition.INCOMPLETE:
-                delete(catalog.storage, entry.name)
-            elif not sweep(catalog.storage, entry.name):
+            if entry.condition is Condition.INCOMPLETE:
+                if not sweep(catalog.storage, entry.name):
+                    continue
+            elif not delete(catalog.storage, entry.name, partial(_is_wanted, entry)):
+                del catalog.removals[entry.name]
+                catalog.recheck([entry.name])
                 continue
             removed.append(entry)
             if is_stuck and entry.name in catalog.storage.listing().directories:
@@ -135,12 +144,27 @@ def remove(
     return removed
 
 
+def _is_wanted(entry: Entry) -> bool:
+    """Whether a pin, a metric or a watcher has come since the plan was made."""
+    storage = entry.storage
+    if set(filter(AMENDMENT.fullmatch, storage.listing(entry.name).files)) - entry.amendments.files:
+        return True
+    return entry.condition is Condition.COMMITTED and entry.sequence >= held_from(storage.listing().files)
+
+
 def _stuck_last(catalog: Catalog, entries: Iterable[Entry]) -> list[tuple[Entry, bool]]:
     """Each with whether it is stuck. Those take turns to come first among them, and callers stop at the
     first that stays, so that a save's requests do not grow with what cannot be deleted.
     """
     turns = {name: turn for turn, name in enumerate(catalog.removals, 1) if catalog.is_stuck(name)}
     return [(each, each.name in turns) for each in sorted(entries, key=lambda each: turns.get(each.name, 0))]
+
+
+def stale_files(catalog: Catalog) -> list[str]:
+    """In the root: the holds of dead watchers, and the notices of checkpoints that have gone."""
+    holds = [hold[0] for hold in map(HOLD.fullmatch, catalog.files) if hold and not is_live(hold)]
+    notices = filter(None, map(NOTICE.fullmatch, catalog.files))
+    return holds + [each[0] for each in notices if each["directory"] not in catalog.entries]
 
 
 def clear_markers(catalog: Catalog, staying: Sequence[Entry]) -> None:

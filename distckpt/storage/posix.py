@@ -206,7 +206,7 @@ def unseen(path: str, reason: str) -> FaultError:
 
 def temporary_name() -> str:
     """A name for `publish` to write under, which tells whose file it is."""
-    return f"{TEMPORARY_PREFIX}{_process_table()}-{os.getpid()}-{os.urandom(8).hex()}"
+    return f"{TEMPORARY_PREFIX}{process_table()}-{os.getpid()}-{os.urandom(8).hex()}"
 
 
 def is_abandoned(name: str, modified: float | None) -> bool:
@@ -215,10 +215,15 @@ def is_abandoned(name: str, modified: float | None) -> bool:
         return False
     if modified is not None and time.time() - modified > SILENT_SECONDS:
         return True
-    return writer[1] == _process_table() and not _is_running(int(writer[2]))
+    return has_ended(writer[1], int(writer[2]))
 
 
-def _process_table() -> str:
+def has_ended(table: str, pid: int) -> bool:
+    """Whether a process is known to have ended, given its `process_table`."""
+    return table == process_table() and not _is_running(pid)
+
+
+def process_table() -> str:
     """The same wherever process ids mean the same. Machines and containers may share a host name."""
     facts = [socket.gethostname()]
     with suppress(OSError):

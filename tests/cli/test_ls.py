@@ -34,6 +34,7 @@ def test_ls_json_has_the_documented_shape(cli, tmp_path):
                 "detail": None,
                 "latest": True,
                 "best": False,
+                "pinned": False,
             }
         ],
     }

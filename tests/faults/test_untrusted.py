@@ -10,7 +10,7 @@ import pytest
 
 import distckpt
 from distckpt import CheckpointError, CorruptCheckpointError, UnsupportedValueError
-from distckpt.format import manifest, stored
+from distckpt.format import manifest
 from tests.faults.forging import Forgery, as_bytes
 from tests.faults.job import Job, Model, files_in, fill, leftovers, resumed
 from tests.faults.operations import READS, WRITES, watching
@@ -207,8 +207,8 @@ def test_a_deeply_nested_manifest_is_refused(root, forgery):
 def test_pieces_are_counted_before_they_are_fitted_together(root, forgery, monkeypatch):
     layout(forgery, [2] * 6, [[[0] * 6, [1] * 6, 0]] * 100)
     forgery.write()
-    monkeypatch.setattr(stored, "MOST_CORNERS", 6000)
-    monkeypatch.setattr(stored, "tiles", None)
+    monkeypatch.setattr("distckpt.format.index.MOST_CORNERS", 6000)
+    monkeypatch.setattr("distckpt.format.index.tiles", None)
     assert "the limit is 6000" in refusal(root)
 
 

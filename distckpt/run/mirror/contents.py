@@ -3,17 +3,20 @@
 import logging
 import secrets
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
-from distckpt.errors import CorruptCheckpointError, StepConflictError
+from distckpt.errors import CorruptCheckpointError, StepConflictError, StorageError
+from distckpt.format.manifest import LARGEST_MANIFEST, join
 from distckpt.format.stored import StoredCheckpoint
 from distckpt.run import pruning
-from distckpt.run.catalog import Catalog, Entry
+from distckpt.run.amending import put
+from distckpt.run.catalog import Catalog, Condition, Entry
 from distckpt.run.commit import ONE_JOB, Draft
 from distckpt.run.history import Timeline
 from distckpt.run.mirror.copying import copy_checkpoint
 from distckpt.run.retention import Retention, newest_healthy
-from distckpt.storage import Storage
+from distckpt.storage import MissingFileError, Storage
 
 logger = logging.getLogger("distckpt")
 
@@ -39,10 +42,16 @@ class MirrorContents:
         """What is wrong with checkpoints that are damaged in the root, by save id."""
         self._owed: list[str] = []
         """The save ids that come next, as the last copy of the newest checkpoint passed over them."""
+        self._returned: set[str] = set()
+        """The amendments that have been copied to the root, which the goal may not show yet."""
 
     @property
     def entries(self) -> list[Entry]:
         return [self._catalog.judged(each) for each in self._catalog.entries.values()]
+
+    @property
+    def held_from(self) -> float:
+        return self._catalog.held_from
 
     def look(self, goal: Goal) -> None:
         """See what the mirror holds now, and raise if another job is writing to it."""
@@ -54,22 +63,28 @@ class MirrorContents:
         for entry in timeline.loadable:
             if entry.save_id not in goal.known and entry.sequence > goal.floor:
                 raise StepConflictError(f"another job has saved {entry.url}. {ONE_JOB}")
+        self._exchange_amendments(goal)
 
     def wanted(self, goal: Goal, excluded: Collection[str], *, in_a_hurry: bool) -> Entry | None:
         """The next to copy, of those that the mirror lacks and retention would keep.
 
         A slow mirror always lacks the newest. So that one takes turns with those that are meant to last,
-        except that it comes first while the job is waiting.
+        except that it comes first while the job is waiting. A watcher of the mirror gets all, in order.
         """
         gone = {*excluded, *self.unfit}
         local = [each for each in goal.local.loadable if each.save_id not in gone]
-        timeline, retention = Timeline([*self.entries, *local], goal.local.lineage), self._retention
+        timeline, retention = (
+            Timeline([*self.entries, *local], goal.local.lineage, self.held_from),
+            self._retention,
+        )
         live, expired = timeline.live, set(timeline.expired(retention))
         lacking = {
             each.save_id: each
             for each in live
             if each.storage is not self._catalog.storage and each not in expired
         }
+        if watched := [each for each in lacking.values() if each.sequence >= self.held_from]:
+            return watched[0]
         self._owed = [save_id for save_id in self._owed if save_id in lacking]
         if self._owed and not (in_a_hurry and live[-1].save_id in lacking):
             return lacking[self._owed.pop(0)]
@@ -80,7 +95,8 @@ class MirrorContents:
         best = [
             each for each in retention.ranked(live)[: retention.keep_best or 1] if each.save_id in lacking
         ]
-        lasting = [*milestones[:_MILESTONES_IN_A_TURN], *best[:1], newest_healthy(live)]
+        pinned = [each for each in lacking.values() if each.amendments.pinned]
+        lasting = [*milestones[:_MILESTONES_IN_A_TURN], *best[:1], *pinned[:1], newest_healthy(live)]
         self._owed = [each.save_id for each in lasting if each]
         return newest
 
@@ -106,6 +122,7 @@ class MirrorContents:
         else:
             catalog.put(arrived)
             self._arrived[entry.step] = arrived
+            self._exchange_amendments(goal)
 
     def prune(self, goal: Goal) -> None:
         """By what the mirror itself holds, so that it never gives up a checkpoint for one still to come."""
@@ -117,6 +134,30 @@ class MirrorContents:
         )
         pruning.remove(catalog, plan.doomed)
         pruning.clear_markers(catalog, plan.kept)
+        with suppress(StorageError):
+            catalog.storage.remove(pruning.stale_files(catalog))
+
+    def _exchange_amendments(self, goal: Goal) -> None:
+        """Pins and late metrics may be added in either place."""
+        originals = {
+            each.save_id: each for each in goal.local.entries if each.condition is Condition.COMMITTED
+        }
+        for copy in self.entries:
+            if (original := originals.get(copy.save_id)) is None or copy.condition is not Condition.COMMITTED:
+                continue
+            if missing := original.amendments.files - copy.amendments.files - original.amendments.unreadable:
+                _copy_amendments(replace(original, storage=self._root), copy, missing)
+                self._catalog.recheck([copy.name])
+            missing = copy.amendments.files - original.amendments.files - copy.amendments.unreadable
+            with suppress(StorageError):  # the root may have pruned it; if not, the next look tries again
+                _copy_amendments(copy, replace(original, storage=self._root), missing - self._returned)
+                self._returned |= missing
 
     def _timeline(self, goal: Goal) -> Timeline:
-        return Timeline(self.entries, goal.local.lineage)
+        return Timeline(self.entries, goal.local.lineage, self.held_from)
+
+
+def _copy_amendments(source: Entry, target: Entry, files: Collection[str]) -> None:
+    for file in sorted(files):
+        with suppress(MissingFileError):
+            put(target, file, source.storage.read(join(source.name, file), LARGEST_MANIFEST))

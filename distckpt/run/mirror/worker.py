@@ -1,6 +1,7 @@
 """The thread on rank 0 that brings a second root up to date, and the ways to wait for it."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable
 
@@ -137,6 +138,7 @@ class Mirror:
             return
         except Exception as caught:
             error = caught
+            self._view.held_from = math.inf  # or the root would keep all for a watcher that may have died
             warn_of_outage(error)
         with self._changed:
             self._tried, self._error, self._copying = goal, error, None
@@ -146,7 +148,7 @@ class Mirror:
         """Make one copy and prune. False if there is nothing left to do for `goal`."""
         contents = self._contents
         contents.look(goal)
-        self._view.update(contents.entries)
+        self._view.update(contents.entries, contents.held_from)
         with self._changed:
             goal = self._goal or goal
             wanted = contents.wanted(goal, self._deleted | copied, in_a_hurry=goal is self._awaited)
@@ -155,9 +157,9 @@ class Mirror:
             contents.fetch(wanted, goal, self._progress)
             self._copying = None
             copied.add(wanted.save_id)
-            self._view.update(contents.entries)
+            self._view.update(contents.entries, contents.held_from)
         contents.prune(goal)
-        self._view.update(contents.entries)
+        self._view.update(contents.entries, contents.held_from)
         return wanted is not None
 
     def _progress(self) -> None:

@@ -8,11 +8,12 @@ import random
 import shutil
 import signal
 from collections import Counter
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import pytest
 
-from distckpt import CheckpointManager, CorruptCheckpointError
+from distckpt import CheckpointManager, CorruptCheckpointError, watch
 from distckpt.storage import retry
 from tests.faults.histories.life import live
 from tests.faults.histories.model import Model, Plan, Save
@@ -75,7 +76,10 @@ def _life(world, model, seed, ranks, mirror_is_down, mortal, counts):
     had = {place: world.holdings(place) for place in world.places}
     newest = max(world.visible(*world.places[: 2 - mirror_is_down]), default=0)
     world.journal.write_text("")
-    outcomes = try_ranks(ranks, live, world, seed, mirror_is_down, mortal)
+    is_watched = random.Random(f"{seed} watch").random() < 0.1
+    counts["lives with a watcher"] += is_watched
+    with closing(watch(world.root)) if is_watched else nullcontext():
+        outcomes = try_ranks(ranks, live, world, seed, mirror_is_down, mortal)
     lines = [
         json.loads(line) for line in world.journal.read_text().splitlines(keepends=True) if line[-1] == "\n"
     ]
@@ -106,8 +110,18 @@ def _life(world, model, seed, ranks, mirror_is_down, mortal, counts):
                     counts["commits"] += 1
             case "mirrored", [version] if version:
                 had[world.mirror].add(version)
+            case "pinned", [version]:
+                model.pinned.add(version)
+                counts["pins"] += 1
+            case "unpinning", [version]:
+                model.pinned.discard(version)
+            case "scored", [version]:
+                world.scored.add(version)
+                counts["late metrics"] += 1
             case "mode", [name]:
                 counts[name] += 1
     for place in world.places:
-        model.require_kept(place.name, had[place], has[place])
+        held = (model.may_go if is_watched else model.pinned) if place == world.root else set()
+        model.require_kept(place.name, had[place], has[place], held)
+    world.require_scores()
     world.require_no_damage()

@@ -16,7 +16,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
-from distckpt import CheckpointManager, CorruptCheckpointError, StorageError
+import distckpt
+from distckpt import CheckpointError, CheckpointManager, CorruptCheckpointError, StorageError
 from tests.faults.operations import WRITES, At, watching
 from tests.support.stores import intercept, refusal
 
@@ -145,8 +146,27 @@ def move_away(life):
         life.on_rank_0(life.world.put_back, place, life.seed)
 
 
+def amend(life):
+    def work(change, choice):
+        paths = [each.path for each in distckpt.list_checkpoints(life.world.root)]
+        for path in random.Random(choice).sample(paths, min(len(paths), 1)):
+            version = distckpt.read(path, only=["tag"])["tag"]["version"]
+            if change == "unpinning":
+                life.note(change, version)
+                distckpt.unpin(path)
+            else:
+                distckpt.pin(path) if change == "pinned" else distckpt.add_metrics(path, {"late": version})
+                life.note(change, version)
+
+    def unless_too_late(*args):
+        with suppress(CheckpointError):  # a killed job had begun to prune it
+            work(*args)
+
+    life.on_rank_0(unless_too_late, life.dice.choice(["pinned", "unpinning", "scored"]), life.dice.random())
+
+
 OPENINGS = {go_on: 6, roll_back: 2, rerun: 2, rerun_with_a_smaller_total: 1}
-ROUND = {go_on: 12, save_again: 2, Life.wait: 2, move_away: 1}
+ROUND = {go_on: 12, save_again: 2, Life.wait: 2, move_away: 1, amend: 3}
 
 
 def live(rank, world, seed, mirror_is_down, mortal):

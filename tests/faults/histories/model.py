@@ -40,6 +40,8 @@ class Model:
     plan: Plan
     saves: dict = field(default_factory=dict)
     spared: set = field(default_factory=set)
+    pinned: set = field(default_factory=set)
+    """In the root."""
     may_go: set = field(default_factory=set)
     """The versions that retention has let go of."""
 
@@ -76,6 +78,6 @@ class Model:
             ]
         return {each.version for each in line}
 
-    def require_kept(self, place, had, has):
-        lost = had - has - self.may_go
+    def require_kept(self, place, had, has, held):
+        lost = had - has - (self.may_go - held)
         assert not lost, f"the {place} has lost {[self.saves[version] for version in sorted(lost)]}"

@@ -19,6 +19,8 @@ class World:
         self.next_version = 1
         self.purged = set()
         """The inodes of directories."""
+        self.scored = set()
+        """The versions that were given a late metric in the root."""
         self._versions = {}
         for place in self.places:
             place.mkdir(parents=True)
@@ -31,6 +33,7 @@ class World:
                 state, written = distckpt.read(manifest.parent), json.loads(text)
                 tag, step = state["tag"], written["step"]
                 assert same(state["model"]["weight"], weights(tag["content"], self.plan.diverged(step)))
+                written["metrics"].pop("late", None)  # it may be inherited
                 assert written["metrics"] == self.plan.metrics(step), f"{manifest} has other metrics"
                 self._versions[key] = tag["version"]
             found[manifest.parent] = self._versions[key]
@@ -47,6 +50,12 @@ class World:
         for place in self.places:
             for entry in survey(open_directory(place)).damaged:
                 assert Path(entry.url).stat().st_ino in self.purged, entry.problem
+
+    def require_scores(self):
+        versions = self.whole_in(self.root)
+        for each in distckpt.list_checkpoints(self.root):
+            version = versions[Path(each.path)]
+            assert version not in self.scored or each.metrics["late"] == version, f"{each.path} lost a metric"
 
     def move_away(self, place, label):
         _merge(place, self.storage / f"away-{place.name}-{label}")

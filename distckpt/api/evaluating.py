@@ -1,0 +1,89 @@
+"""The public calls for what happens after a save, often in another job. They need no torch."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from typing import Any, cast
+
+from distckpt.checkpoint import Checkpoint
+from distckpt.errors import CheckpointNotFoundError, Code, Failure
+from distckpt.format.manifest import as_numbers, seal, storable_metrics
+from distckpt.loading.selection import find
+from distckpt.run.amending import amend, follow
+from distckpt.run.amendments import LateMetrics
+from distckpt.run.catalog import Entry, examine, is_checkpoint_directory, require_root, step_of
+from distckpt.storage import PathLike, open_directory, require_directory
+
+StorageOptions = Mapping[str, Any] | None
+
+_TIMEOUT = 600
+
+
+def add_metrics(
+    path: PathLike | Checkpoint, metrics: Mapping[str, Any], *, storage_options: StorageOptions = None
+) -> None:
+    """Give a committed checkpoint more metrics, or new values of them, from any process."""
+    numbers, entry = as_numbers(metrics), _committed(path, storage_options)
+    if numbers:
+        amend(entry, "metrics", seal(LateMetrics(metrics=storable_metrics(numbers))))
+
+
+def pin(path: PathLike | Checkpoint, *, storage_options: StorageOptions = None) -> None:
+    """Keep a checkpoint whatever retention says, also if its step is saved again."""
+    amend(_committed(path, storage_options), "pin")
+
+
+def unpin(path: PathLike | Checkpoint, *, storage_options: StorageOptions = None) -> None:
+    """Leave a checkpoint to retention again."""
+    amend(_committed(path, storage_options), "unpin")
+
+
+def watch(
+    root: PathLike,
+    *,
+    metric: str | None = None,
+    timeout: float | timedelta | None = None,
+    storage_options: StorageOptions = None,
+) -> Iterator[Checkpoint]:
+    """Each checkpoint, or each that lacks `metric`, oldest first, until none has come for `timeout` seconds.
+
+    From this call on, no job prunes the current one or those still to come.
+    """
+    if metric is not None and not isinstance(metric, str):
+        raise TypeError(f"metric must be a metric's name, such as 'val_loss', not {metric!r}.")
+    if isinstance(timeout, timedelta):
+        timeout = timeout.total_seconds()
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float | None):
+        raise TypeError(f"timeout must be a number of seconds, or None to wait for ever, not {timeout!r}.")
+    if timeout is not None and not 0 <= timeout <= math.inf:
+        raise ValueError(f"timeout must be 0 seconds or more, not {timeout!r}.")
+    storage = open_directory(root, storage_options).within(_TIMEOUT)
+    require_directory(storage, for_writing=True)
+    require_root(storage)
+    next(checkpoints := follow(storage, metric, timeout))
+    return cast(Iterator[Checkpoint], checkpoints)
+
+
+def _committed(path: PathLike | Checkpoint, options: StorageOptions) -> Entry:
+    """As an entry of its root, if it has its own name, so that a job there can be told."""
+    path = path.path if isinstance(path, Checkpoint) else path
+    storage = open_directory(path, options).within(_TIMEOUT)
+    require_directory(storage, for_writing=False)
+    if not storage.exists():
+        raise CheckpointNotFoundError(f"{storage.url()} does not exist. It may have been pruned.")
+    if not is_checkpoint_directory(storage):
+        raise Failure(
+            Code.BAD_PATH,
+            f"{storage.url()} is not one checkpoint's directory.",
+            "Pass a Checkpoint or its path, as watch and list_checkpoints give them.",
+            "In a root, choose one with --step.",
+        ).error()
+    entry = find(storage)
+    typed = os.fspath(path)
+    parent, _, name = (typed if "://" in typed else storage.url()).rstrip("/").rpartition("/")
+    if step_of(name) == entry.step:
+        in_root = examine(open_directory(parent or "/", options).within(_TIMEOUT), name)
+        if in_root.save_id == entry.save_id:
+            return in_root
+    return entry
