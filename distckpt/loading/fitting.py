@@ -1,7 +1,7 @@
 """What a load does around the adapters: storage for meta tensors, new names, and new shapes."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -55,7 +55,7 @@ class Fitting:
         self._meta = MetaTensors()
         self._views: dict[str, ModuleView | None] = {}
         self._pending: set[str] = set()
-        self._filled: set[Key] = set()
+        self._unfilled: set[Key] = set()
         self.reshaped: list[str] = []
         """Each key whose shape has changed, and how."""
 
@@ -68,8 +68,9 @@ class Fitting:
                     self._meta.give_storage(name, self._modules[name].tree)
             yield
         except BaseException:
-            self._meta.take_back()
+            self._meta.take_back(self._meta.keys)
             raise
+        self._meta.take_back(self._unfilled)
 
     def prepare(self, name: str, saved: SavedItem) -> Restore:
         adapter, changed = self._adapters[name], self._changes != NO_CHANGES
@@ -91,7 +92,8 @@ class Fitting:
         if not self._meta.keys:
             return restore
         self._pending.add(name)
-        return replace(restore, apply=partial(self._apply, name, restore, view))
+        self._note_unfilled(name, {*restore.missing, *restore.mismatched, *(view.excused if view else ())})
+        return replace(restore, apply=partial(self._apply, name, restore))
 
     def _view(self, name: str, saved: SavedItem | None) -> ModuleView | None:
         """None if the item was not saved as a module or a state dict."""
@@ -134,14 +136,20 @@ class Fitting:
         rename, gain = suggest(given, shapes, live.shapes, fitting, guesses)
         return f"With rename={dict(rename)!r}, {gain} more of the keys of {name!r} would fit." if gain else ""
 
-    def _apply(self, name: str, restore: Restore, view: ModuleView | None) -> None:
+    def _note_unfilled(self, name: str, keys: Collection[str]) -> None:
+        """The key "" stands for all of the item."""
+        self._unfilled.update(
+            key for key in self._meta.keys if key[0] == name and (key[1] in keys or "" in keys)
+        )
+
+    def _apply(self, name: str, restore: Restore) -> None:
         restore.apply()
-        lacking = {*restore.missing, *restore.mismatched, *(view.excused if view else ())}
-        lacking.update(restore.verdict.missing, restore.verdict.mismatched)
-        if "" not in lacking:
-            self._filled.update(key for key in self._meta.keys if key[0] == name and key[1] not in lacking)
+        self._note_unfilled(name, {*restore.verdict.missing, *restore.verdict.mismatched})
         self._pending.remove(name)
-        if not self._pending and (left := self._meta.take_back(self._filled)):
+        if self._pending:
+            return
+        self._meta.take_back(self._unfilled)
+        if left := self._meta.taken_back:
             logger.log(
                 logging.DEBUG if self._modules[name].context.rank else logging.WARNING,
                 "the checkpoint has no values for %.1000s, which stay on the meta device. Load them from "

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import datetime, timezone
 from functools import partial
 from typing import Any, NamedTuple
+
+import msgspec
 
 from distckpt.checkpoint import Checkpoint
 from distckpt.comm.failures import Call
@@ -18,10 +20,11 @@ from distckpt.errors import (
     StateMismatchError,
     name_ranks,
 )
-from distckpt.format.foreign.files import SHARD, form_of
-from distckpt.format.foreign.source import Source, beside
+from distckpt.format.foreign.files import SHARD, Form, form_of, shards_listed
+from distckpt.format.foreign.source import Source
 from distckpt.format.foreign.weights import WeightsReader
 from distckpt.format.index import Item, Sharing
+from distckpt.format.manifest import stays_inside
 from distckpt.format.reporting import Meter, some
 from distckpt.format.snapshot import ItemSnapshot
 from distckpt.loading.matching import LoadRequest, Readable, match
@@ -95,10 +98,7 @@ def load_weights(
         with ranks.together("looking for the weights"):
             item = _module_item(request)
             storage, name = as_file() if found.folder is None else (storage, found.name)
-            source = (
-                Source.of_directory(storage, found.folder, meter) if found.folder else beside(storage, meter)
-            )
-            _require_weights(source, name)
+            source = _files(Source(storage, found.folder or "", {}, meter), name)
         with closing(source):
             with ranks.together("opening the weights"):
                 reader = WeightsReader(source, name, ranks.rank, ranks.size, allow_pickle)
@@ -146,8 +146,9 @@ def _module_item(request: LoadRequest) -> str:
     )
 
 
-def _require_weights(source: Source, name: str) -> None:
-    if name not in source.sizes:
+def _files(source: Source, name: str) -> Source:
+    """With the sizes of the file, and of the shards that it lists. Its directory may hold much else."""
+    if not source.look_for(name):
         raise CheckpointNotFoundError(
             f"{source.url(name)} cannot be seen from here. Every rank reads its own part of these weights: "
             "put them on a shared file system, in a bucket, or on each node."
@@ -157,6 +158,13 @@ def _require_weights(source: Source, name: str) -> None:
             f"{source.url(name)} is a file, but neither safetensors nor one that torch.save wrote. "
             "Pass a file of weights, a model's folder, a checkpoint's directory or a root."
         )
+    if form_of(source, name) is Form.INDEX:
+        shards: set[str] = set()
+        with suppress(msgspec.MsgspecError, ValueError, RecursionError):  # the reader says what is wrong
+            shards.update(shards_listed(source, name).values())
+        for shard in filter(stays_inside, shards):
+            source.look_for(shard)
+    return source
 
 
 def _the_same(records: list[Checkpoint]) -> Checkpoint:

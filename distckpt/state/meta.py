@@ -34,6 +34,7 @@ class MetaTensors:
         self._memory: dict[Hashable, torch.Tensor] = {}
         self._unsaved: dict[str, list[str]] = {}
         self.keys: set[Key] = set()
+        self.taken_back: list[Key] = []
 
     def give_storage(self, item: str, tree: ModuleTree) -> None:
         own = [(key, each) for key, each in _registered(tree) if id(each) not in tree.flattened]
@@ -64,14 +65,14 @@ class MetaTensors:
                 "load, assign each its value, or build its submodule again outside the meta device."
             )
 
-    def take_back(self, filled: Container[Key] = ()) -> list[Key]:
-        """Return to the meta device what was not filled, rather than leave it with arbitrary values."""
-        unfilled = [each for each in self._swapped.values() if not any(key in filled for key in each.keys)]
-        for tensor, on_meta, _ in unfilled:
-            torch_private.swap_contents(tensor, on_meta)
-        self._swapped.clear()
+    def take_back(self, unfilled: Container[Key]) -> None:
+        """Return to the meta device what no key fills, rather than leave it with arbitrary values."""
         self._memory.clear()
-        return [each.keys[0] for each in unfilled]
+        for tensor, on_meta, keys in list(self._swapped.values()):
+            if all(key in unfilled for key in keys):
+                torch_private.swap_contents(tensor, on_meta)
+                del self._swapped[id(tensor)]
+                self.taken_back.append(keys[0])
 
     def _device(self, tensors: list[torch.Tensor]) -> torch.device:
         """That of the module's mesh, or else of its other parameters, or else the default."""

@@ -126,6 +126,10 @@ class Storage(ABC):
         """
 
     @abstractmethod
+    def size(self, path: str) -> int | None:
+        """That of a file, or None if none is there. It works where a directory cannot be listed."""
+
+    @abstractmethod
     def free_bytes(self) -> int | None:
         """The space left, or None where the storage does not report a figure that can be trusted."""
 

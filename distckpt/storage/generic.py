@@ -174,6 +174,15 @@ class FsspecStorage(RemoteStorage):
                 }
         return files
 
+    def size(self, path: str) -> int | None:
+        def look() -> int | None:
+            with self._unless_absent():
+                info = self._call("info", self._full(path))
+                return None if info["type"] == "directory" or info["size"] is None else int(info["size"])
+            return None
+
+        return self._run("reach", path, look)
+
     def make_directory(self, path: str) -> None:
         self._run("create", path, partial(self._call, "makedirs", self._full(path), exist_ok=True))
 
@@ -253,7 +262,8 @@ class FsspecStorage(RemoteStorage):
         """`info` is filled once for each open file: on the Hub, such questions are rationed."""
         full = self._full(path)
         # The inherited cat_file opens a file, which would read ahead for nothing.
-        exactly = {"cache_type": "none"} if self._class.cat_file is fsspec.AbstractFileSystem.cat_file else {}
+        opens = self._class.cat_file is fsspec.AbstractFileSystem.cat_file and not self._class.async_impl
+        exactly = {"cache_type": "none"} if opens else {}
 
         def attempt() -> bytes:
             if not info:

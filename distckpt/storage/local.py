@@ -72,6 +72,10 @@ class LocalStorage(RetryingStorage):
 
         return self._run("list", path, look)
 
+    def size(self, path: str) -> int | None:
+        found = self._run("reach", path, partial(posix.status, self.url(path)))
+        return found.st_size if found is not None and stat.S_ISREG(found.st_mode) else None
+
     def free_bytes(self) -> int | None:
         if self.syncs_late or self._is_fuse:
             return None  # the figure may be that of the mount's cache, or made up

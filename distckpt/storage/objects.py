@@ -202,6 +202,13 @@ class ObjectStorage(RemoteStorage):
         pages = self._pages(path, deep=True)
         return {key[skip:]: info for page in pages for key, info in page.objects.items() if key[-1] != "/"}
 
+    def size(self, path: str) -> int | None:
+        key, token = self._key(path), None
+        while True:  # of the keys that start with it, it comes first
+            page = self._ask("reach", path, self._list, key, True, PAGE_KEYS if token else 1, token)
+            if page.objects or not (token := page.next):
+                return page.objects[key].size if key in page.objects else None
+
     def make_directory(self, path: str) -> None:
         checked(path)
 

@@ -15,6 +15,7 @@ from distckpt import CheckpointManager, StateMismatchError
 from distckpt.format.memory import region
 from distckpt.format.snapshot import Piece, TensorSpec
 from distckpt.loading.composites import Composite, chunks, joined, stacked
+from tests.cli.support import flip
 from tests.state.harness import build, load, on, save
 from tests.support.models import VOCABULARY, WIDTH, Net, assert_same, seed_all, train, whole
 
@@ -254,6 +255,15 @@ def test_what_a_load_does_not_fill_stays_on_the_meta_device(tmp_path, caplog):
     load(tmp_path, {"model": model}, strict=False)
     assert "model/new.weight, model/new.bias, which stay on the meta device" in caplog.text
     assert model.new.weight.is_meta and torch.equal(model.a.weight, old.a.weight)
+
+
+def test_a_load_that_fails_on_damage_gives_no_storage_to_what_it_had_nothing_for(tmp_path):
+    save(tmp_path, {"model": layers(a=3)})
+    flip(next(tmp_path.glob("*/model/*.safetensors")))
+    model = on_meta(lambda: layers(a=3, new=2))
+    with pytest.raises(distckpt.CorruptCheckpointError):
+        load(tmp_path, {"model": model}, strict=False)
+    assert model.new.weight.is_meta
 
 
 def test_a_meta_tensor_cannot_grow_until_it_has_values(tmp_path):

@@ -2,8 +2,13 @@
 
 import json
 import os
+import re
 import shutil
+import threading
 from collections import deque
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -97,6 +102,31 @@ def test_every_kind_of_source_fills_the_only_module_under_any_wrapper(tmp_path, 
             assert_same(whole(state)["net"], expected, str(path))
 
     on(ranks, run)
+
+
+class RangeServer(SimpleHTTPRequestHandler):
+    def do_GET(self):
+        if not (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            super().do_GET()
+            return
+        data = Path(self.translate_path(self.path)).read_bytes()[int(span[1]) : int(span[2]) + 1]
+        self.send_response(206)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+
+def test_an_index_loads_over_http(tmp_path):
+    pytest.importorskip("aiohttp")
+    write_shards(source := Net(), tmp_path, "model.safetensors", save_file)
+
+    def run():
+        server = ThreadingHTTPServer(("127.0.0.1", 0), partial(RangeServer, directory=tmp_path))
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        load(f"http://127.0.0.1:{server.server_port}/model.safetensors.index.json", state := {"model": Net()})
+        assert_same(untied(state["model"]), untied(source))
+
+    on(0, run)
 
 
 def bytes_read():

@@ -39,6 +39,7 @@ def test_files_are_listed_and_walked_with_their_sizes(storage):
     assert {path: info.size for path, info in walked.items()} == {"manifest": 0, "model/a": 300}
     assert abs(walked["manifest"].modified - time.time()) < 120
     assert len(storage.walk("")) == 4
+    assert list(map(storage.size, ["top", "step/manifest", "step", "to", "a/b"])) == [1, 0, None, None, None]
     assert storage.exists()
 
 

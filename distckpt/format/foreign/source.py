@@ -53,6 +53,12 @@ class Source:
     def of_directory(cls, storage: Storage, name: str, meter: Meter) -> Source:
         return cls(storage, name, {path: info.size for path, info in storage.walk(name).items()}, meter)
 
+    def look_for(self, path: str) -> bool:
+        """Note a file's size, if it is there."""
+        if (size := self.storage.size(self._full(path))) is not None:
+            self.sizes[path] = size
+        return size is not None
+
     def url(self, path: str = "") -> str:
         return self.storage.url(self._full(path))
 
