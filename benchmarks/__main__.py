@@ -20,6 +20,7 @@ SECTIONS = {
     "gathered": speed.gathered,
     "single": speed.single,
     "pause": speed.pause,
+    "replicas": speed.replicas,
     "s3": speed.s3,
     "tiny": speed.tiny,
     "reuse": memory.reuse,

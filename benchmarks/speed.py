@@ -7,8 +7,11 @@ import time
 import pytest
 
 from benchmarks import contenders as c
-from benchmarks.measuring import drop_from_cache, interleaved, on_ranks, ratio, report, target
-from benchmarks.workload import gpt2, tiny_gpt2
+from benchmarks.measuring import drop_from_cache, interleaved, on_ranks, ratio, report, target, timed
+from benchmarks.workload import gpt2, local_tensors, tiny_gpt2
+from distckpt.format.snapshot import Piece
+from distckpt.saving import replicas as checking
+from distckpt.state.fingerprint import fingerprints
 from tests.support import servers
 
 OURS, DCP, PLAIN = c.Ours.name, c.Dcp.name, c.Plain.name
@@ -102,6 +105,31 @@ def pause(setting):
 
     report("Pause of an async save, after the first; FSDP2, 2 ranks", times := on_ranks(2, measure)[0])
     target("against one copy", ratio(times, OURS, c.Copy.name), at_most=1.5)
+
+
+def replicas(setting):
+    def measure(_):
+        state, seconds, real = gpt2("ddp"), [], checking.evidence_of
+
+        def evidence_of(*arguments):
+            start = time.perf_counter()
+            found = real(*arguments)
+            seconds.append(time.perf_counter() - start)
+            return found
+
+        checking.evidence_of = evidence_of
+        pieces = [Piece((0,) * each.ndim, each) for each in local_tensors(state)]
+        field = [
+            c.Ours(state, setting.tmpfs, format="sharded", async_save=True),
+            c.Copy(state, setting.tmpfs),
+        ]
+        times = saves(field, setting.rounds, after=lambda each: each.finish())
+        return times | {
+            "of the pause, comparing replicas": seconds[1:],
+            "a device's fingerprint, run on the CPU": [timed(lambda: fingerprints(pieces)) for _ in range(3)],
+        }
+
+    report("Pause of an async save, and one copy of the whole state; DDP, 2 ranks", on_ranks(2, measure)[0])
 
 
 def s3(setting):

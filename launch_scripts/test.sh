@@ -4,6 +4,7 @@
 #   test.sh [PYTEST_ARGUMENT...]           all that needs only Python packages
 #   test.sh servers [PYTEST_ARGUMENT...]   real servers, mounts and a full tmpfs; needs root, micromamba and npm
 #   test.sh xla [PYTEST_ARGUMENT...]       torch 2.9 with torch_xla (7 GB): the XLA tests, then the core tests
+#   test.sh device [PYTEST_ARGUMENT...]    on a stand-in accelerator, which is no GPU; needs a C++20 compiler
 #   test.sh lint                           ruff and mypy
 set -euo pipefail
 
@@ -12,7 +13,7 @@ source "$(dirname -- "${BASH_SOURCE[0]}")/environment.sh"
 cd "$REPOSITORY"
 
 lane=default
-case ${1:-} in servers | xla | lint)
+case ${1:-} in servers | xla | device | lint)
     lane=$1
     shift
     ;;
@@ -41,6 +42,10 @@ servers)
 xla)
     run_tests -m xla "$@"
     run_tests -m "not xla and not slow" tests/{core,state,data,frozen} tests/cli/test_export*.py "$@"
+    ;;
+device)
+    "$ENVIRONMENT_PYTHON" -m tests.device.stand_in
+    DISTCKPT_STAND_IN=1 run_tests tests/device "$@"
     ;;
 lint)
     "$ENVIRONMENT_PYTHON" -m ruff check .

@@ -52,7 +52,6 @@ class Background:
 
     def close(self, finish_mirroring: bool) -> None:
         """Close the channel and the run. A save in flight goes on first, as it may be the run's last."""
-        self.stage.release()
         with self._lock:
             self._closing, writing = finish_mirroring, self._writing
         if not writing:
@@ -66,12 +65,14 @@ class Background:
             logger.error("the background save of step %d failed: %s", save.step, error)
             raise
         finally:
+            save.share.clear()
             with self._lock:
                 self._writing, closing = False, self._closing
             if closing is not None:
                 self._finish(closing)
 
     def _finish(self, finish_mirroring: bool) -> None:
+        self.stage.release()
         self._ranks.close()
         self._run.close(finish_mirroring)
 

@@ -105,6 +105,11 @@ class Share:
             self, owned=owned, compared={item: moved(flat) for item, flat in self.compared.items()}
         )
 
+    def clear(self) -> None:
+        """Let go of the tensors, once they are written."""
+        self.owned.clear()
+        self.compared.clear()
+
     def assigned(self, assignments: Iterable[WriteAssignment]) -> dict[str, Shards]:
         """All that this rank writes, given its assignments among the compared tensors."""
         return self.owned | _pick(self.compared, _places(assignments))
