@@ -13,6 +13,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -79,9 +80,10 @@ def open_manager(settings: Settings, state: dict[str, object]) -> CheckpointMana
             keep_every=settings.keep_every,
             metric="val_loss",
             save_every=settings.save_every,
-            save_on_signals=["SIGTERM"],
+            save_on_signals=["SIGTERM", "SIGUSR1"],
             async_save=settings.async_save,
             mirror=settings.mirror,
+            timeout=settings.timeout,
         )
     except ValueError as error:
         raise SettingsError(error) from error
@@ -130,12 +132,16 @@ def fingerprint(model: nn.Module) -> str:
 
 def choose_device(settings: Settings) -> torch.device:
     """A GPU if this node has one for each of its ranks, else the CPU."""
-    if settings.device == "cpu" or torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+    visible = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    shared = visible >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    # SLURM can show each task only the GPUs that are its own.
+    bound = any(f"SLURM_{name}" in os.environ for name in ("GPUS_PER_TASK", "GPU_BIND", "TRES_BIND"))
+    if not (shared or (visible and bound)):
         return torch.device("cpu")
     # Without these, even two uninterrupted runs differ.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) if shared else 0)
     torch.cuda.set_device(device)
     return device
 
@@ -168,7 +174,8 @@ def main() -> None:
         device = choose_device(settings)
         print(f"rank {rank} is process {os.getpid()}, on {device}\n", end="", flush=True)  # one write
         if settings.strategy != "single":
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=timedelta(seconds=settings.timeout))
         log.info("final weights: sha256 %s", train(settings, device))
     except (SettingsError, CheckpointError) as error:
         sys.exit(f"{type(error).__name__}: {error}")

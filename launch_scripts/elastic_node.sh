@@ -15,8 +15,8 @@ usage: $0 HOST[:PORT] MIN:MAX RANKS CONFIG [NAME=VALUE...]
   RANKS          on this node: a number, or "gpu" for one rank per GPU
   JOB_ID         variable: the same on all nodes of one job (default: distckpt)
   NODE_ADDRESS   variable: where the others reach this node (default: its host name)
-  GRACE_SECONDS  variable: how long ranks may take to save after SIGTERM (default: 120;
-                 older versions of torchrun always allow 30)
+  GRACE_SECONDS  variable: how long ranks may take to save when torchrun itself is signalled (default: 120;
+                 older versions always allow 30, as all do before a restart)
   JOIN_SECONDS   variable: how long to wait for more nodes once MIN have come (default: 30)
   MAX_RESTARTS   variable: how often torchrun restarts a job that fails (default: 10)
   PYTHON         variable: an interpreter that has distckpt[examples] (default: python3)
@@ -24,13 +24,8 @@ USAGE
     exit 2
 fi
 
-export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${GRACE_SECONDS:-120}
-# A store that outlives a restart still holds the addresses of the ranks that are gone.
-export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
-
-exec "${PYTHON:-python3}" -m torch.distributed.run \
-    --rdzv-backend=c10d --rdzv-endpoint="$1" --rdzv-id="${JOB_ID:-distckpt}" \
+# shellcheck source=launch_scripts/torchrun.sh
+source "$(dirname -- "${BASH_SOURCE[0]}")/torchrun.sh"
+exec_torchrun --rdzv-backend=c10d --rdzv-endpoint="$1" --rdzv-id="${JOB_ID:-distckpt}" \
     --rdzv-conf="last_call_timeout=${JOIN_SECONDS:-30}" ${NODE_ADDRESS:+--local-addr="$NODE_ADDRESS"} \
-    --nnodes="$2" --nproc-per-node="$3" --max-restarts="${MAX_RESTARTS:-10}" \
-    "$(dirname -- "${BASH_SOURCE[0]}")/../examples/train.py" "${@:4}"
+    --nnodes="$2" --nproc-per-node="$3" --max-restarts="${MAX_RESTARTS:-10}" -- "${@:4}"

@@ -32,4 +32,6 @@ if ! command -v fusermount3 >/dev/null; then
     "${apt[@]}" install --yes --no-install-recommends fuse3
 fi
 
+"$(dirname "${BASH_SOURCE[0]}")/install_cluster.sh"
+
 echo "The servers are in $prefix/bin"

@@ -14,14 +14,21 @@ usage: $0 ADDRESS NODES NODE_RANK RANKS CONFIG [NAME=VALUE...]
   MASTER_PORT    variable: a free port on node 0 (default: 29500)
   PYTHON         variable: an interpreter that has distckpt[examples] (default: python3)
   MAX_RESTARTS   variable: how often torchrun restarts a job that fails (default: 0)
+  GRACE_SECONDS  variable: how long ranks may take to save when torchrun itself is signalled (default: 120;
+                 older versions always allow 30, as all do before a restart)
 USAGE
     exit 2
 fi
 
-export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+# shellcheck source=launch_scripts/torchrun.sh
+source "$(dirname -- "${BASH_SOURCE[0]}")/torchrun.sh"
 
-# Fixed node ranks: an elastic rendezvous may deal them out anew, and move rank 0 away from its disk.
-exec "${PYTHON:-python3}" -m torch.distributed.run \
-    --master-addr="$1" --master-port="${MASTER_PORT:-29500}" \
-    --nnodes="$2" --node-rank="$3" --nproc-per-node="$4" --max-restarts="${MAX_RESTARTS:-0}" \
-    "$(dirname -- "${BASH_SOURCE[0]}")/../examples/train.py" "${@:5}"
+# Only the c10d rendezvous restarts all nodes together. It numbers them in the order of their addresses, and
+# uses none but the first. So the others go by names that sort after it, and each rank stays with its disk.
+name=$1 host=$1
+(($3 == 0)) || printf -v name '~node-%06d' "$3"
+[[ $host != *:* ]] || host="[$host]"
+
+exec_torchrun --rdzv-backend=c10d --rdzv-endpoint="$host:${MASTER_PORT:-29500}" --rdzv-id=distckpt \
+    --rdzv-conf="is_host=$(($3 == 0)),read_timeout=600" --local-addr="$name" \
+    --nnodes="$2" --nproc-per-node="$4" --max-restarts="${MAX_RESTARTS:-0}" -- "${@:5}"

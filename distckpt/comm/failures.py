@@ -39,7 +39,7 @@ def blame(failures: Mapping[int, Failure]) -> Failure:
 def absent(ranks: Iterable[int], call: Call, timeout: float, advice: str = EVERY_RANK) -> Failure:
     cause = f"did not call {call} within {timeout:g} s."
     if call.patient:
-        advice += " A rank that does so has died or is frozen: see its log."
+        advice += " If that is so already, it has died or is frozen: see its log."
     return Failure(Code.TIMEOUT, cause, advice, names_action=True, ranks=tuple(ranks))
 
 

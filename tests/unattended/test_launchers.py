@@ -1,4 +1,4 @@
-"""The example trainer under real launchers and signals. SLURM's three commands are stand-ins."""
+"""The example trainer under real launchers and signals. tests/cluster has those for several machines."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+import torch
 
 import distckpt
 from tests.support.models import assert_same
@@ -19,31 +20,20 @@ from tests.test_example import CONFIGS, REPOSITORY, SCRIPTS, TINY, job, trainer
 from tests.unattended.support import eventually, steps_in
 
 ENDLESS = ["steps=1000000", "save_every=1 day", "log_every=1", "keep_last=None", "keep_best=None"]
-STAND_INS = {
-    "srun": """
-        while [[ $1 == --* ]]; do shift; done
-        tasks=() worst=0
-        for ((task = 0; task < SLURM_NTASKS; task++)); do
-            SLURM_PROCID=$task SLURM_LOCALID=$task "$@" &
-            tasks+=($!)
-        done
-        echo "${tasks[*]}" >"$CLUSTER/tasks"
-        for task in "${tasks[@]}"; do wait "$task" || worst=$(($? > worst ? $? : worst)); done
-        exit $worst""",
-    "scancel": 'echo "scancel $*" >>"$CLUSTER/calls"; kill -"${1#--signal=}" $(<"$CLUSTER/tasks")',
-    "scontrol": """
-        if [[ $1 == show ]]; then printf '%s\\n' 127.0.0.1 127.0.0.2
-        else echo "scontrol $*" >>"$CLUSTER/calls"; fi""",
-}
 
 
 class Launch:
-    def __init__(self, log, script, *arguments, **variables):
+    def __init__(self, log, script, *arguments, inside=(), **variables):
+        """`inside` is a command that runs the script somewhere else."""
         self.log = log
         environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(REPOSITORY)} | variables
         with log.open("w") as output:
             self.process = subprocess.Popen(
-                [SCRIPTS / script, *arguments], stdout=output, stderr=output, cwd=REPOSITORY, env=environment
+                [*inside, SCRIPTS / script, *arguments],
+                stdout=output,
+                stderr=output,
+                cwd=REPOSITORY,
+                env=environment,
             )
 
     def found(self, pattern):
@@ -80,32 +70,6 @@ def launch(tmp_path):
         each.kill()
 
 
-@pytest.fixture
-def sbatch(tmp_path, launch):
-    cluster = tmp_path / "cluster"
-    cluster.mkdir()
-    (cluster / "calls").touch()
-    for name, body in STAND_INS.items():
-        (cluster / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
-        (cluster / name).chmod(0o755)
-    allocation = {
-        "PATH": f"{cluster}{os.pathsep}{os.environ['PATH']}",
-        "CLUSTER": str(cluster),
-        "SLURM_JOB_ID": "42",
-        "SLURM_JOB_NODELIST": "node[1-2]",
-        "SLURM_JOB_NUM_NODES": "1",
-        "SLURM_NTASKS": "2",
-        "MASTER_PORT": str(free_ports(1)[0]),
-    }
-
-    def submit(*arguments, **variables):
-        return launch("slurm_job.sh", *arguments, **allocation | variables)
-
-    submit.calls = lambda: (cluster / "calls").read_text().splitlines()
-    submit.tasks = lambda: (cluster / "tasks").exists() and (cluster / "tasks").read_text().split()
-    return submit
-
-
 def arguments(strategy, root, *more):
     return [CONFIGS / f"{strategy}.yaml", *TINY, *ENDLESS, f"root={root}", *more]
 
@@ -140,11 +104,11 @@ def test_under_torchrun_a_signal_to_a_rank_or_to_the_launcher_loses_nothing(root
     os.kill(int(run.found(r"rank 1 is process (\d+)")[0]), signal.SIGTERM)
     run.until_training(2)
     processes = psutil.Process(run.process.pid).children(recursive=True)
-    run.process.terminate()
+    run.process.send_signal(signal.SIGUSR1)
     run.process.wait(100)
 
     assert run.found(r"exitcode: 143")
-    stops = [int(step) for step in run.found(r"stopping on SIGTERM; step (\d+) is saved")]
+    stops = [int(step) for step in run.found(r"stopping on SIG(?:TERM|USR1); step (\d+) is saved")]
     assert steps_in(mirror) == stops and len(stops) == 2
     assert run.found(r"step (\d+): loss") == [str(step) for step in range(1, stops[-1] + 1)]
     assert not run.found("DataLoader worker")
@@ -176,43 +140,21 @@ def test_an_elastic_job_grows_from_two_ranks_on_one_node_to_three_on_two(root, t
     assert_as_if_uninterrupted(root, "fsdp2", 3, tmp_path / "reference", before.step)
 
 
-@pytest.mark.slow
-def test_a_slurm_job_saves_on_its_warning_and_requeues_itself(root, tmp_path, sbatch):
-    run = sbatch(*arguments("ddp", root))
-    run.until_training(1)
-    run.process.send_signal(signal.SIGUSR1)
-    assert run.process.wait(100) == 143
-    assert sbatch.calls() == ["scancel --signal=TERM 42", "scontrol requeue 42"]
-    assert steps_in(root) == [int(run.found(r"step (\d+): loss")[-1])]
-    assert_as_if_uninterrupted(root, "ddp", 2, tmp_path / "reference")
-
-
 @pytest.mark.parametrize(
-    ("event", "status", "array", "requeued"),
+    ("visible", "variables", "device"),
     [
-        ("warning", 143, {"SLURM_ARRAY_JOB_ID": "42", "SLURM_ARRAY_TASK_ID": "7"}, ["scontrol requeue 42_7"]),
-        ("warning", 0, {}, []),
-        ("cancel", 143, {}, []),
-        ("crash", 1, {}, []),
+        (8, {}, "cuda:5"),
+        (1, {"SLURM_GPUS_PER_TASK": "1"}, "cuda:0"),
+        (1, {}, "cpu"),
+        (0, {"SLURM_GPU_BIND": "x"}, "cpu"),
     ],
 )
-def test_only_a_slurm_job_that_ran_out_of_time_is_requeued(tmp_path, sbatch, event, status, array, requeued):
-    task = tmp_path / "my task.sh"
-    task.write_text(
-        f"trap 'sleep 0.1; echo saved; exit {status}' TERM\n"
-        'echo "$RANK of $WORLD_SIZE at $MASTER_ADDR has $1"\n'
-        "for _ in {1..600}; do sleep 0.05; done"
-    )
-    run = sbatch("a $b 'c'", TRAINER=str(task), PYTHON="bash", **array)
-    for rank in (0, 1):
-        run.until(re.escape(f"{rank} of 2 at 127.0.0.1 has a $b 'c'"))
-    tasks = eventually(sbatch.tasks)
-    if event != "crash":
-        run.process.send_signal(signal.SIGUSR1 if event == "warning" else signal.SIGTERM)
-    for pid in tasks if event != "warning" else ():
-        os.kill(int(pid), signal.SIGTERM)
-    assert (run.process.wait(30), run.found("saved")) == (status, ["saved"] * 2)
-    assert [call for call in sbatch.calls() if "requeue" in call] == requeued
+def test_a_rank_takes_the_gpu_that_is_its_own(monkeypatch, visible, variables, device):
+    monkeypatch.setattr(os, "environ", {"LOCAL_RANK": "5", "LOCAL_WORLD_SIZE": "8", **variables})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch, "use_deterministic_algorithms", lambda _: None)
+    assert str(trainer.choose_device(trainer.Settings(root="run"))) == device
 
 
 @pytest.mark.parametrize(
