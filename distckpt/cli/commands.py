@@ -108,6 +108,7 @@ def _parser() -> ArgumentParser:
         out="NAME.safetensors, NAME.pt, NAME.ckpt, or a folder.",
     )
     _step(export)
+    _number(export, "--average", "The mean of the last N checkpoints, or with --step best of the best N.")
     _items(export, "The item, if not the model. For dcp, it may be repeated.")
     export.add_argument(
         "--format",
@@ -168,8 +169,8 @@ def run(given: Namespace) -> int:
 
     if given.command == "import":
         return converting.import_(given.source, given.root, given.step, given.allow_pickle, given.json)
-    choices = given.step, given.item, given.format, given.dtype, given.force, given.allow_pickle
-    return converting.export(given.path, given.out, *choices, given.json)
+    choices = given.step, given.average, given.item, given.format, given.dtype, given.force
+    return converting.export(given.path, given.out, *choices, given.allow_pickle, given.json)
 
 
 def _flag(command: ArgumentParser, name: str, text: str) -> None:

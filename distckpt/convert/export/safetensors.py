@@ -25,6 +25,10 @@ def weights_of(item: str, state: Any, feed: Feed) -> Weights:
     remedy = "Export it to a .pt file instead."
     if not isinstance(state, Mapping):
         raise UnsupportedValueError(f"safetensors holds a dict of tensors, and {item!r} is not one. {remedy}")
+    if not state:
+        raise UnsupportedValueError(
+            f"{item!r} holds no tensors, so there is nothing to export. Choose another --item."
+        )
     for key, value in state.items():
         if not (isinstance(key, str) and feed.stands_in(value)):
             raise UnsupportedValueError(
@@ -64,9 +68,9 @@ def hugging_face(weights: Weights, config_text: str | None, feed: Feed, existing
             "metadata": {"total_size": sum(map(size_of, weights.values()))},
             "weight_map": {key: name for name, shard in shards.items() for key in shard},
         }
-        files.append(_json_file("model.safetensors.index.json", index))
+        files.append(json_file("model.safetensors.index.json", index))
     if config is not None:
-        files.append(_json_file(CONFIG, _with_dtype(config, weights)))
+        files.append(json_file(CONFIG, _with_dtype(config, weights)))
     return Output(files, _WEIGHTS)
 
 
@@ -74,7 +78,7 @@ def _shard_names(stem: str, count: int) -> list[str]:
     return [f"{stem}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
 
 
-def _json_file(name: str, document: Mapping[str, Any]) -> File:
+def json_file(name: str, document: Mapping[str, Any]) -> File:
     return whole(name, json.dumps(document, indent=2, sort_keys=True).encode() + b"\n")
 
 

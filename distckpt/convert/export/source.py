@@ -33,13 +33,13 @@ class ItemReader:
         self._reader = CheckpointReader(stored)
         self.saved = self._reader.item(name, rank)
 
-    def read(self, keys: Sequence[str]) -> Iterator[torch.Tensor]:
+    def read(self, keys: Sequence[str], batch_bytes: int | None = None) -> Iterator[torch.Tensor]:
         """Whole, verified tensors in this order. It keeps none that it has given."""
         waiting = deque(keys)
         while waiting:
             batch: deque[torch.Tensor] = deque()
             targets: dict[str, list[Piece]] = {}
-            room = BATCH_BYTES
+            room = batch_bytes or BATCH_BYTES
             while waiting and (not batch or size_of(self.saved.tensors[waiting[0]]) <= room):
                 dtype, shape = spec = self.saved.tensors[key := waiting.popleft()]
                 batch.append(torch.empty(shape, dtype=dtype, device="cpu"))

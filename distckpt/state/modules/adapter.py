@@ -20,7 +20,7 @@ from distckpt.state import torch_private
 from distckpt.state.accounting import check_module, check_state_dict
 from distckpt.state.adapter import MODULE, VALUE, Adapter, Capture, Context, Restore, home_notes
 from distckpt.state.models import Models, ModuleTree
-from distckpt.state.modules import ddp
+from distckpt.state.modules import ddp, peft_notes
 from distckpt.state.modules.own_loading import OwnLoading
 from distckpt.state.targets import LoadTargets, entries, malformed, tensor_key
 from distckpt.state.values.reuse import TensorReuse
@@ -66,6 +66,8 @@ class ModuleAdapter(Adapter):
             snapshot.notes.update(torch_private.version_note(kind))
         if config := _transformers_config(tree.root):
             snapshot.notes["config.json"] = config
+        if getattr(tree.root, "peft_config", None):
+            snapshot.notes.update(peft_notes.notes_on(tree, state))
         if tree.ddp:
             snapshot.notes.update(ddp.notes_on(tree.ddp))
         return snapshot
