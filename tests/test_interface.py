@@ -24,6 +24,7 @@ SIGNATURES = {
     "CheckpointManager.checkpoints": "(self)",
     "CheckpointManager.latest": "(self)",
     "CheckpointManager.best": "(self)",
+    "CheckpointManager.stats": "(self)",
     "CheckpointManager.wait": "(self)",
     "CheckpointManager.close": "(self)",
     "load": (

@@ -29,6 +29,7 @@ from distckpt.loading.renaming import Rename
 from distckpt.loading.selection import Selection
 from distckpt.process.signals import parse_signals
 from distckpt.process.threads import collector_paused
+from distckpt.run.history import Timeline
 from distckpt.run.retention import Retention
 from distckpt.saving.background import Background
 from distckpt.saving.pipeline import Saved, SaveRequest, collect, store, why_busy
@@ -121,6 +122,7 @@ class CheckpointManager:
         self._committed: Checkpoint | None = None
         self._resumable: int | None = None
         """The step that the run last saved or resumed, unless something else was loaded since."""
+        self._stats: dict[str, float] = {}
         self._closed = False
 
     @collector_paused()
@@ -129,7 +131,7 @@ class CheckpointManager:
 
         With `async_save` it returns once the state is copied, with `committed` False.
         """
-        call = Call("save", step := step_number(step))
+        call, started = Call("save", step := step_number(step)), time.perf_counter()
         ranks, background = self._begin(), self._background
         adapters = self._without_base(call) if self._base else self._intact_adapters
         request = SaveRequest(step, metrics, adapters, self._options.reuse_unchanged, self._settings.notes)
@@ -145,6 +147,7 @@ class CheckpointManager:
             )
         if background:
             background.start(call, collected)
+        self._stats["pause_seconds"] = time.perf_counter() - started
         self._interval = Interval(step, time.monotonic())
         return checkpoint
 
@@ -218,6 +221,21 @@ class CheckpointManager:
     def best(self) -> Checkpoint | None:
         """The best of `checkpoints()` by `metric`."""
         return next(iter(self._options.retention.ranked(self.checkpoints())), None)
+
+    def stats(self) -> dict[str, float]:
+        """Numbers on the last save and load, under `checkpoint/` keys, ready for a logger. Never waits.
+
+        `pause_seconds`, `save_seconds`, `bytes_written` and `load_seconds` appear once they are known. With a
+        mirror, rank 0 also has `mirror_lag_steps`.
+        """
+        stats, latest = dict(self._stats), self._committed
+        if saved := self._background.peek() if self._background else None:
+            stats |= {"save_seconds": saved.seconds, "bytes_written": saved.bytes_written}
+            latest = saved.checkpoint
+        if latest and self._run.leader and (mirror := self._run.leader.history.mirror):
+            mirrored = Timeline(mirror.entries).live
+            stats["mirror_lag_steps"] = abs(latest.step - (mirrored[-1].step if mirrored else 0))
+        return {f"checkpoint/{name}": float(value) for name, value in stats.items()}
 
     def wait(self) -> Checkpoint | None:
         """Finish background work, raise its errors, and return the checkpoint last committed."""
@@ -301,10 +319,11 @@ class CheckpointManager:
         )
         ranks, run = self._begin(), self._run
         selection = Selection(run.leader.history, which, self._options.retention) if run.leader else None
-        self._resumable = None
+        self._resumable, started = None, time.perf_counter()
         loaded, self._records = load_state(ranks, call, run, selection, request, self._guard)
         if loaded is not None:
             self._settings.after_load(self._adapters(), keep)
+            self._stats["load_seconds"] = time.perf_counter() - started
         if only is None:
             self._interval = Interval(loaded.step if loaded else 0, time.monotonic())
         return loaded
@@ -319,6 +338,7 @@ class CheckpointManager:
             saved.records,
             saved.checkpoint.step,
         )
+        self._stats |= {"save_seconds": saved.seconds, "bytes_written": saved.bytes_written}
         return saved.checkpoint
 
     def _close(self, error: BaseException | None) -> None:

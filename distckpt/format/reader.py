@@ -41,6 +41,8 @@ class CheckpointReader(StorageReader):
     def __init__(self, stored: StoredCheckpoint, progress: Callable[[], None] = lambda: None) -> None:
         self.stored = stored
         self._progress = progress
+        self.done = 0
+        """About how many bytes it has read, for a progress line."""
         self._copies: dict[str, tuple[str, StoredTensor]] = {}
         self._layouts: dict[tuple[int, str], TensorStorageMetadata] = {}
 
@@ -122,6 +124,7 @@ class CheckpointReader(StorageReader):
             for read in reads:
                 for run in read.runs:
                     _read_run(file, read, run, read.target)
+                    self.done += math.prod(run.shape) * read.dtype.itemsize
 
     # What follows lets `dcp.load` drive it.
 

@@ -98,6 +98,10 @@ class CheckpointWriter:
         self._storage, self._directory, self._save_id, self._rank = storage, directory, save_id, rank
         self._progress, self._previous = progress, previous
         self._started: list[str] = []
+        self.done = 0
+        """About how many bytes of tensors it has got through, for a progress line."""
+        self.reused: list[int] = []
+        """The sizes of the files that it has linked or copied."""
         self.with_nan: set[str] = set()
         """The addresses of the tensors in which `write` has met a NaN."""
 
@@ -161,6 +165,8 @@ class CheckpointWriter:
 
         target = self._start(path)
         if file.earlier is not None and self._carry_forward(file.earlier, target, progress):
+            self.reused.append(file.earlier.size)
+            self.done += file.size
             return msgspec.structs.replace(file.earlier, path=path)
         head = header((member.slot for member in file.members), sharding=True)
         if len(head) > LARGEST_HEADER:
@@ -175,6 +181,7 @@ class CheckpointWriter:
                 checksums: list[str] = []
                 for block in hashed(member.buffers(), checksums):
                     progress()
+                    self.done += len(block)
                     yield block
                 slot = member.slot
                 extents.append(Extent(slot.name, slot.offsets, slot.size, "".join(checksums)))

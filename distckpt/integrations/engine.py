@@ -71,6 +71,7 @@ class Engine(ExitStack):
             k: v for k, v in options.items() if k not in _OF_RESUME
         }
         self._resuming = {name: options[name] for name in _OF_RESUME if name in options}
+        self._logged: dict[str, float] = {}
         self._held_rng = self.enter_context(ExitStack())
 
     def hook(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
@@ -138,6 +139,12 @@ class Engine(ExitStack):
     def release_rng(self) -> None:
         """Return to the loaded random state, once: a trainer's start draws numbers that the run did not."""
         self._held_rng.close()
+
+    def new_stats(self) -> dict[str, float]:
+        """The manager's numbers, if they have changed since the trainer's loggers last got them."""
+        stats = self.manager.stats() if hasattr(self, "manager") else {}
+        changed, self._logged = stats != self._logged, stats
+        return stats if changed else {}
 
     def after_step(self, step: int, metrics: dict[str, Any], wanted: bool) -> bool:
         """Save if the trainer wants it or `save_every` is due. After a signal, save and raise `Preempted`."""

@@ -179,6 +179,9 @@ class Fit:
         saved = self._engine.after_step(self._trainer.global_step, metrics, wanted)
         if is_last:
             self._engine.manager.wait()
+        if stats := self._engine.new_stats():
+            for logger in self._trainer.loggers:
+                logger.log_metrics(stats, self._trainer.global_step)
         if saved:
             self._point_at_best()
 

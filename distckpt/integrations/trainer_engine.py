@@ -134,6 +134,7 @@ class Run:
         engine.hook(handler, "on_train_begin", self._begin)
         engine.hook(handler, "on_epoch_begin", self._begin_epoch)
         engine.hook(handler, "on_epoch_end", self._end_epoch)
+        engine.hook(handler, "on_log", self._log)
 
     def choose(self, given: Any) -> str | None:
         """What the Trainer gets as `resume_from_checkpoint`."""
@@ -329,6 +330,11 @@ class Run:
             if self._position:
                 self._position.end_epoch()
         return plain(args, state, control)
+
+    def _log(self, plain: Method, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
+        """Timings go to the loggers, and stay out of `log_history`, which a resume brings back exactly."""
+        stats = self._engine.new_stats()
+        return plain(args, state, control, {**logs, **stats} if stats else logs, **kwargs)
 
     def _note_best(self, plain: Method, *args: Any, **kwargs: Any) -> Any:
         if is_best := plain(*args, **kwargs):

@@ -37,6 +37,8 @@ class Readable(NamedTuple):
     item: Callable[[str, int], SavedItem]
     """As the given rank saved it."""
     fill: Callable[[Mapping[str, Targets]], None]
+    done: Callable[[], int]
+    """The bytes that `fill` has read so far."""
 
 
 class _Findings(msgspec.Struct, frozen=True, array_like=True):

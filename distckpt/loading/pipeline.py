@@ -1,6 +1,7 @@
 """The load pipeline: choose, match, read, apply. Damage on any rank sends all to the next candidate."""
 
 import gc
+import sys
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -21,6 +22,7 @@ from distckpt.loading.matching import LoadRequest, Readable, conclude, match
 from distckpt.loading.relay import FallbackSource, PeerSource, relaying
 from distckpt.loading.replicas import choose_replicas
 from distckpt.loading.selection import Selection
+from distckpt.process.terminal import ProgressLine
 from distckpt.process.threads import collector_paused
 from distckpt.run.catalog import Entry
 from distckpt.run.coordinator import Run
@@ -95,7 +97,7 @@ def _load(
             request = replace(request, adapters=partial(in_order, adapters, order))
         request = _onto_base(ranks, reader.stored, request)
         with ranks.together("matching state"):
-            readable = Readable(reader.stored.index.items, reader.item, reader.fill)
+            readable = Readable(reader.stored.index.items, reader.item, reader.fill, lambda: reader.done)
             restores, record = match(ranks, readable, request, choice.record)
         choose_replicas(ranks, reader, {name: restore.targets for name, restore in restores.items()})
         guard.begin(restores)
@@ -106,9 +108,15 @@ def _load(
 
 
 def read(ranks: Ranks, readable: Readable, restores: Mapping[str, Restore]) -> None:
-    with ranks.together("reading", _PARTLY_LOADED):
-        targets = {name: restore.targets for name, restore in restores.items()}
-        tensors = [piece.data for each in targets.values() for pieces in each.values() for piece in pieces]
+    targets = {name: restore.targets for name, restore in restores.items()}
+    tensors = [piece.data for each in targets.values() for pieces in each.values() for piece in pieces]
+    line = None
+    if ranks.leads and sys.stderr and sys.stderr.isatty():
+        line = ProgressLine("loading", readable.done, sum(each.nbytes for each in tensors))
+    with (
+        line or nullcontext(),
+        ranks.together("reading", _PARTLY_LOADED, on_beat=line.draw if line else None),
+    ):
         synchronize(tensors)
         readable.fill(targets)
         synchronize(tensors)

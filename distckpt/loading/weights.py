@@ -117,7 +117,7 @@ def load_weights(
                 request, only=request.only or [item], changes=replace(request.changes, foreign=True)
             )
             items: Mapping[str, Item] = {item: Item(MODULE, {}, {}, {})}
-            readable = Readable(items, lambda *_: saved, reader.fill)
+            readable = Readable(items, lambda *_: saved, reader.fill, lambda: reader.done)
             with ranks.together("matching state"):
                 restores, record = match(ranks, readable, request, record)
             read(ranks, readable, restores)

@@ -35,6 +35,11 @@ class Background:
     def failed(self) -> bool:
         return self._task is not None and self._task.error is not None
 
+    def peek(self) -> Saved | None:
+        """The result of a save that has committed, and that no call has taken yet."""
+        task = self._task
+        return task.result() if task and task.done and task.error is None else None
+
     def start(self, call: Call, save: Collected) -> None:
         self._writing = self.watched = True
         self._task = Task(lambda: self._store(call, save), "distckpt-save")

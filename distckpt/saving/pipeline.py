@@ -4,6 +4,7 @@ Each `ranks.together` is one exchange between the ranks: what fails in it on one
 """
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -24,6 +25,7 @@ from distckpt.format.stored import StoredCheckpoint
 from distckpt.format.weights import same_weights, trained
 from distckpt.format.writer import CheckpointWriter
 from distckpt.process.bounded import StalledError
+from distckpt.process.terminal import ProgressLine
 from distckpt.run.catalog import Entry
 from distckpt.run.coordinator import Announcement, Coordinator, Destination, Run, Written
 from distckpt.saving import replicas
@@ -71,6 +73,7 @@ class Collected:
     step: int
     reuse_unchanged: bool
     started: float
+    in_background: bool
     announced: Announcement
     not_saved: Outcome
     metrics: dict[str, float]
@@ -106,12 +109,16 @@ class _Files(msgspec.Struct, frozen=True, array_like=True):
 
     entries: list[FileEntry]
     with_nan: set[str]
+    reused: int
+    """The bytes among them that it has linked or copied."""
 
 
 class Saved(msgspec.Struct, frozen=True, array_like=True):
     checkpoint: Checkpoint
     records: bytes
     """The run's checkpoints afterwards; see `Coordinator.records`."""
+    seconds: float
+    bytes_written: int
 
 
 def collect(
@@ -144,7 +151,15 @@ def collect(
         with ranks.together("copying state", not_saved):
             share = share.with_tensors(stage.copy(share.tensors()))
     return Collected(
-        request.step, request.reuse_unchanged, started, announced, not_saved, metrics, plan, share
+        request.step,
+        request.reuse_unchanged,
+        started,
+        stage is not None,
+        announced,
+        not_saved,
+        metrics,
+        plan,
+        share,
     )
 
 
@@ -153,14 +168,14 @@ def store(ranks: Ranks, run: Run, save: Collected) -> Saved:
         assigned = _assign(ranks, run, save)
         with _unless_swept(ranks, run, assigned.not_saved):
             files = _write(ranks, run, save, assigned)
-            entry = _commit(ranks, run, save, files, assigned)
+            entry, reused = _commit(ranks, run, save, files, assigned)
     except BaseException:
         if ranks.leads:
             run.coordinator.abort()
         raise
     with ranks.together("pruning", Outcome(Result.SAVED, save.step)):
         ranks.gather(None, None)
-        saved = _prune(run.coordinator, entry, save.started) if entry else None
+        saved = _prune(run.coordinator, entry, save.started, reused) if entry else None
         return ranks.broadcast(saved, Saved)
 
 
@@ -236,12 +251,29 @@ def _write(ranks: Ranks, run: Run, save: Collected, assigned: _Assigned) -> _Fil
         source = gathering(
             ranks, assigned.tensors, contents.ownership if contents else None, assigned.not_saved
         )
-    keep_alive = run.coordinator.keep_alive if ranks.leads else None
+    line = None
+    if ranks.leads and not save.in_background and sys.stderr and sys.stderr.isatty():
+        own = sum(piece.data.nbytes for shards in assigned.tensors.values() for piece in shards.pieces)
+        size = destination.size if save.plan.format == "full" else own
+        line = ProgressLine(f"saving step {save.step}", lambda: writer.done, size)
+
+    def on_beat() -> None:
+        if ranks.leads:
+            run.coordinator.keep_alive()
+        if line:
+            line.draw()
+
     try:
-        with source as tensors, ranks.together("writing", assigned.not_saved, on_beat=keep_alive):
+        with (
+            line or nullcontext(),
+            source as tensors,
+            ranks.together("writing", assigned.not_saved, on_beat=on_beat),
+        ):
             files = writer.write(tensors)
             return _Files(
-                [*files, writer.write_index(contents.index)] if contents else files, writer.with_nan
+                [*files, writer.write_index(contents.index)] if contents else files,
+                writer.with_nan,
+                sum(writer.reused),
             )
     except BaseException:
         # Rank 0 may have cleaned up long ago. It cannot commit, as this rank never reports its files.
@@ -251,8 +283,10 @@ def _write(ranks: Ranks, run: Run, save: Collected, assigned: _Assigned) -> _Fil
         raise
 
 
-def _commit(ranks: Ranks, run: Run, save: Collected, files: _Files, assigned: _Assigned) -> Entry | None:
-    """Rank 0 gets the new entry. A rank that hears no answer cannot know whether there is one."""
+def _commit(
+    ranks: Ranks, run: Run, save: Collected, files: _Files, assigned: _Assigned
+) -> tuple[Entry | None, int]:
+    """Rank 0 gets the new entry and its reused bytes. A rank that hears no answer cannot know the result."""
     step, entry = save.step, None
     with ranks.together("committing", assigned.not_saved):
         with outcome_on_failure(None if ranks.leads else Outcome(Result.PERHAPS_SAVED, step)):
@@ -266,7 +300,7 @@ def _commit(ranks: Ranks, run: Run, save: Collected, files: _Files, assigned: _A
                     raise
         with outcome_on_failure(Outcome(Result.SAVED if entry else Result.PERHAPS_SAVED, step)):
             ranks.broadcast(None, None)
-    return entry
+    return entry, sum(each.reused for each in everyones)
 
 
 def _as_a_whole(
@@ -284,10 +318,11 @@ def _as_a_whole(
     )
 
 
-def _prune(coordinator: Coordinator, entry: Entry, started: float) -> Saved:
+def _prune(coordinator: Coordinator, entry: Entry, started: float, reused: int) -> Saved:
     removed, retention = coordinator.prune([entry]), coordinator.retention
+    seconds = time.perf_counter() - started
     if logger.isEnabledFor(logging.INFO):
-        facts = [f"{describe_size(entry.size_bytes)} in {time.perf_counter() - started:.1f} s"]
+        facts = [f"{describe_size(entry.size_bytes)} in {seconds:.1f} s"]
         if retention.metric in entry.metrics:
             facts.append(f"{retention.metric}={entry.metrics[retention.metric]:.4g}")
             best = retention.ranked(coordinator.history.timeline().live)[:1]
@@ -295,7 +330,7 @@ def _prune(coordinator: Coordinator, entry: Entry, started: float) -> Saved:
         steps = [str(each.step) for each in removed if each.step != entry.step]
         gone = f"; removed step{'s' * (len(steps) > 1)} {', '.join(steps)}" if steps else ""
         logger.info("saved step %d (%s)%s", entry.step, ", ".join(facts), gone)
-    return Saved(entry.record(), coordinator.records())
+    return Saved(entry.record(), coordinator.records(), seconds, entry.size_bytes - reused)
 
 
 @contextmanager

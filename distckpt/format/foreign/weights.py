@@ -49,6 +49,8 @@ class WeightsReader:
 
     def __init__(self, source: Source, path: str, rank: int, world_size: int, allow_pickle: bool) -> None:
         self._source, self._allow_pickle = source, allow_pickle
+        self.done = 0
+        """About how many bytes it has read, for a progress line."""
         _require_sound(check_file(source, path, deep=False), source.url(path))
         listed = shards_listed(source, path) if form_of(source, path) is Form.INDEX else None
         self.files = [path] if listed is None else sorted(set(listed.values()))
@@ -81,6 +83,7 @@ class WeightsReader:
                     if isinstance(stored := self._tensors[key], torch.Tensor):
                         copy_into(data, region(stored, offsets, tuple(data.shape)))
                         self._source.meter.advance(data.nbytes)
+                        self.done += data.nbytes
                         continue
                     dtype, shape = stored.spec
                     for run in runs(shape, offsets, tuple(data.shape), dtype.itemsize):
@@ -94,8 +97,9 @@ class WeightsReader:
         path, reads = work[0], sorted(work[1], key=lambda read: read.start)
         spans = [(read.start, read.end) for read in reads]
         with self._source.open(path, spans) as file, torch.inference_mode():
-            for start, _, dtype, run, data in reads:
+            for start, end, dtype, run, data in reads:
                 check()
+                self.done += end - start
                 target = data[run.target]
                 if run.wanted is None and target.dtype == dtype and is_flat(target):
                     file.read_into(start, bytes_of(target))
