@@ -214,6 +214,9 @@ class BoundedStorage(Storage):
     def exists(self) -> bool:
         return self.run("reach", "", lambda inner, _: inner.exists())
 
+    def size(self, path: str) -> int | None:
+        return self.run("reach", path, lambda inner, _: inner.size(path))
+
     def listing(self, path: str = "") -> Listing:
         return self.run("list", path, lambda inner, _: inner.listing(path))
 
