@@ -1,18 +1,18 @@
-"""Writes the frozen checkpoints of the current format: `python -m tests.frozen.freeze`.
+"""Writes the frozen checkpoints of one format version: `python -m tests.frozen.freeze 2`.
 
 Run it once for each new format version. Those of a released version are never written again.
 """
 
+import sys
 from pathlib import Path
 
 import tests.conftest  # noqa: F401
 from distckpt import CheckpointManager
-from distckpt.format.manifest import FORMAT_VERSION
-from tests.frozen import contents
+from tests.frozen import contents, contents_2
 from tests.support.ranks import run_ranks
 
 
-def freeze(rank, directory):
+def freeze_1(rank, directory):
     for format, strategy in (("full", "ddp"), ("sharded", "fsdp2")):
         with CheckpointManager(
             directory / format, contents.state(strategy, rank, True), format=format
@@ -30,7 +30,14 @@ def freeze(rank, directory):
         manager.save(2, {"loss": 0.4})
 
 
+def freeze_2(rank, directory):
+    for format in ("full", "sharded"):
+        state = contents_2.state(rank, True) | contents_2.configs(True)
+        with CheckpointManager(directory / format, state, format=format) as manager:
+            manager.save(7)
+
+
 if __name__ == "__main__":
-    directory = Path(__file__).parent / f"format-{FORMAT_VERSION}"
+    directory = Path(__file__).parent / f"format-{sys.argv[1]}"
     directory.mkdir()
-    run_ranks(2, freeze, directory)
+    run_ranks(2, {"1": freeze_1, "2": freeze_2}[sys.argv[1]], directory)

@@ -1,0 +1,128 @@
+"""What the frozen checkpoints of format version 2 hold. They name these classes, so those never change."""
+
+import dataclasses
+import enum
+import random
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+
+class Phase(enum.Enum):
+    WARMUP = 1
+    DECAY = 2
+
+
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+class Point(NamedTuple):
+    x: int
+    y: list
+
+
+class Name(str):
+    pass
+
+
+class Count(int):
+    pass
+
+
+class Rate(float):
+    pass
+
+
+@dataclasses.dataclass
+class Progress:
+    phase: Phase = Phase.WARMUP
+    access: Access = Access.READ
+    best: Point | None = None
+    scalars: tuple[Name, Count, Rate] | None = None
+
+
+class Parts(torch.Tensor):
+    """With a context, it cannot be resharded."""
+
+    def __new__(cls, codes, scales, context):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scales.dtype)
+
+    def __init__(self, codes, scales, context):
+        self.codes, self.scales, self.context = codes, scales, context
+
+    def __tensor_flatten__(self):
+        return ["codes", "scales"], self.context
+
+    @staticmethod
+    def __tensor_unflatten__(parts, context, size, strides):
+        return Parts(parts["codes"], parts["scales"], context)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args, kwargs=None):
+        raise NotImplementedError(operator)
+
+
+def state(rank, filled):
+    """The objects as they were saved, or else fresh ones."""
+    numbers = torch.arange(8.0).view(2, 4) * filled
+    spec = DTensor.from_local(numbers, init_device_mesh("cpu", (2,)), [Shard(0)])._spec
+    model, own = nn.Module(), numbers + rank * filled
+    model.register_buffer(
+        "coo", torch.sparse_coo_tensor([[1, 0, 1]], numbers[0, 1:], (2,), check_invariants=True)
+    )
+    model.register_buffer("csr", numbers.to_sparse_csr())
+    model.register_buffer("bsc", numbers.to_sparse_bsc((1, 2)))
+    shared, scalars = [filled], (Name("a"), Count(2), Rate(0.5))
+    return {
+        "model": model,
+        "subclasses": {
+            "whole": Parts(numbers.char(), numbers[:, 1].clone(), Phase(1 + filled)),
+            "resharded": DTensor(Parts(own.char(), own * 2, None), spec, requires_grad=False),
+            "in shards": DTensor(
+                Parts(own.char(), own[0].clone(), [rank * filled]), spec, requires_grad=False
+            ),
+        },
+        "quantized": {"it": torch.quantize_per_tensor(numbers, 0.5, 1, torch.qint8)} if filled else {},
+        "progress": Progress(Phase.DECAY, Access(3), Point(1, [2]), scalars) if filled else Progress(),
+        "generators": generators() if filled else {},
+        "shared": {"best": shared, "last": shared} if filled else {},
+    }
+
+
+def configs(filled):
+    import omegaconf
+    import pydantic
+
+    model = pydantic.create_model("Settings", lr=(float, 0.0), __config__={"extra": "allow"})
+    return {
+        "omegaconf": omegaconf.OmegaConf.create({"least": "${lr}", "lr": 0.5} if filled else {}),
+        "pydantic": model(lr=0.5, more=[1]) if filled else model(),
+    }
+
+
+def generators():
+    return {
+        "python": random.Random(1),
+        "torch": torch.Generator().manual_seed(2),
+        "numpy": np.random.default_rng(3),
+        "bits": np.random.Philox(4),
+        "legacy": np.random.RandomState(5),
+        "seed": np.random.SeedSequence(6),
+    }
+
+
+def draws(each):
+    return [
+        each["python"].random(),
+        torch.randint(10**9, (), generator=each["torch"]).item(),
+        each["numpy"].random(),
+        each["bits"].random_raw(),
+        each["legacy"].random(),
+        each["seed"].generate_state(1).item(),
+    ]
