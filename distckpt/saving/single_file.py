@@ -3,6 +3,7 @@
 import copy
 from collections import UserDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from distckpt.format.snapshot import ItemSnapshot, Shards, TensorSpec
 from distckpt.saving.gathering import gathering
 from distckpt.saving.ownership import WriteAssignment
 from distckpt.saving.plan import compare, holdings_of, make_plan, share_of
+from distckpt.state.composites import ordinary
 from distckpt.state.shards import Locator, on_xla, shards_of, synchronize
 from distckpt.storage import Storage
 
@@ -24,6 +26,7 @@ _ITEM = "obj"
 def write_file(ranks: Ranks, obj: Any, target: tuple[Storage, str] | None) -> None:
     """Rank 0 has the `target`: a directory, and the file's name in it."""
     with ranks.together("collecting tensors"):
+        obj = _map_tensors(obj, "", partial(_without_subclass, Locator(), {}, sharded_only=True))
         found = _Tensors(obj, ranks.leads)
         snapshot = {_ITEM: ItemSnapshot("value", tensors=found.shards)}
         plan = make_plan(ranks, holdings_of(snapshot), "full", "")
@@ -87,6 +90,7 @@ def _write(obj: Any, found: _Tensors, whole: dict[str, Shards], storage: Storage
 
     size = None
     if name.lower().endswith(".safetensors"):
+        obj = _map_tensors(obj, "", partial(_without_subclass, Locator(), {}, sharded_only=False))
         content, size = safetensors_content(_specs(obj, found), lambda key: gathered(obj[key]))
     else:
         done: dict[int, torch.Tensor] = {}
@@ -99,6 +103,24 @@ def _write(obj: Any, found: _Tensors, whole: dict[str, Shards], storage: Storage
         content = torch_content(_map_tensors(obj, "", once) if found.keys else obj, found.check)
     storage.make_directory("")
     storage.publish(name, content, size)
+
+
+def _without_subclass(
+    locator: Locator, done: dict[int, Any], tensor: torch.Tensor, path: str, *, sharded_only: bool
+) -> torch.Tensor:
+    """Only ordinary tensors can be gathered, or go into safetensors. Some subclasses merely wrap one."""
+    is_sharded = locator.is_dtensor(tensor)
+    if not locator.is_composite(tensor) or (sharded_only and not is_sharded):
+        return tensor
+    weight: torch.Tensor | None = done.setdefault(id(tensor), ordinary(tensor, locator))
+    if weight is None:
+        reason = "whose shards cannot be joined" if is_sharded else "which safetensors cannot hold"
+        remedy = "Save it with a CheckpointManager" if is_sharded else "Use a file name that ends in .pt"
+        raise UnsupportedValueError(
+            f"{repr(path) if path else 'the tensor'} is sparse, quantized or a tensor subclass, "
+            f"{reason}. {remedy}."
+        )
+    return weight
 
 
 def _specs(obj: Any, found: _Tensors) -> dict[str, TensorSpec]:

@@ -49,7 +49,7 @@ class Splitter(NamedTuple):
     encode: Callable[[Any, str, Callable[[torch.Tensor], Shards]], Tree]
     notes: dict[str, str]
 
-    def split(self, key: str, tensor: torch.Tensor) -> Tree:
+    def split(self, key: str, tensor: Any) -> Tree:
         if not self.locator.is_dtensor(tensor):
             return self._whole(key, tensor, None)
         local, name = torch_private.local_tensor(tensor), shard_name(self.locator, tensor)
@@ -122,6 +122,15 @@ def take_apart(tensor: Any) -> Composite:
 def weight_part(form: str, details: Any) -> str | None:
     """The part that is the tensor's whole value, for a subclass that is known to have one."""
     return _WRAPPED_WEIGHTS.get(details[0]) if form == SUBCLASS else None
+
+
+def ordinary(tensor: torch.Tensor, locator: Locator) -> torch.Tensor | None:
+    """The weight inside such a subclass, sharded as it is. None for any other composite tensor."""
+    is_sharded = locator.is_dtensor(tensor)
+    form, parts, details = take_apart(torch_private.local_tensor(tensor) if is_sharded else tensor)
+    if (weight := weight_part(form, details)) is None:
+        return None
+    return torch_private.dtensor_like(tensor, parts[weight]) if is_sharded else parts[weight]
 
 
 def follows_cuts(

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from distckpt.errors import UnsupportedValueError
+from distckpt.format.values.encoder import encode
 from distckpt.state import rng as rng_item
 from distckpt.state.adapter import Adapter, Context
 from distckpt.state.declared import PerRank, Replicated, declared
@@ -218,7 +219,15 @@ def _remedy(name: str, obj: Any) -> str:
     kind = f"is of the type {type(obj).__name__}, which cannot be restored in place."
     if isinstance(obj, list | tuple) and any(hasattr(item, "state_dict") for item in obj):
         return f"{kind} Give each of its objects a name of its own in the state."
-    return (
-        f'{kind} Keep it in a dict, as in progress = {{{name!r}: ...}} and state["progress"] = progress, and '
-        "read it from there after a load; or give its class state_dict() and load_state_dict()."
+    in_a_dict = (
+        f'it in a dict, as in progress = {{{name!r}: ...}} and state["progress"] = progress, and read '
+        "it from there after a load"
     )
+    try:
+        encode(obj, name, lambda key, _: key, allow_pickle=False)
+    except UnsupportedValueError:
+        return (
+            f"{kind} Give its class state_dict() and load_state_dict(), or make it a dataclass. Or else pass "
+            f"allow_pickle=True, and keep {in_a_dict}."
+        )
+    return f"{kind} Keep {in_a_dict}."

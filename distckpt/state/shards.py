@@ -160,12 +160,12 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
             return tensor
         if isinstance(tensor, pending := imported(*_PENDING_COLLECTIVE)):
             return dense(pending.wait(tensor))
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not tensor.is_nested:
             raise unusable(
                 f"is a {type(tensor).__name__}, a tensor subclass with a memory layout of its own.",
                 "To be in a checkpoint, its class needs __tensor_flatten__ and __tensor_unflatten__.",
             )
-        tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
+        tensor = tensor if tensor.is_nested else torch.Tensor.as_subclass(tensor, torch.Tensor)
     if on_xla(tensor):
         return tensor  # any view of it would lose its SPMD sharding
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:

@@ -19,6 +19,7 @@ from distckpt.comm.ranks import Ranks, each_item
 from distckpt.errors import Code, Failure, UnsupportedValueError
 from distckpt.format.index import NEEDS_VERSION_2, Dims, Sharing, Tree
 from distckpt.format.snapshot import ItemSnapshot, SavedItem
+from distckpt.state import composites
 from distckpt.state.adapter import Adapter, Restore, Wrapping, innermost
 from distckpt.state.declared import PerRank, Replicated
 from distckpt.state.fingerprint import combined, fingerprints
@@ -203,6 +204,9 @@ def _whole(copies: list[_Held]) -> str | None:
 
 
 def _tensors_in(tree: Tree, snapshot: ItemSnapshot) -> Iterator[str]:
+    match tree:
+        case {"composite": [key, _, _, composites.SHARDS, _, _]}:  # only a note names this rank's parts
+            yield from (each for each in snapshot.tensors if each.startswith(f"{key}@"))
     if isinstance(tree, dict | list):
         for child in tree.values() if isinstance(tree, dict) else tree:
             yield from _tensors_in(child, snapshot)

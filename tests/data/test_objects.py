@@ -9,6 +9,7 @@ import logging
 import random
 import typing
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -195,6 +196,28 @@ def test_allow_pickle_still_pickles_what_it_can_and_stays_version_1(tmp_path):
     save(tmp_path / "b", {"notes": {"local": local(1)}, "item": Progress(4)}, allow_pickle=True)
     load(tmp_path / "b", fresh := {"notes": {"local": local(0)}, "item": Progress()})
     assert fresh == {"notes": {"local": local(1)}, "item": Progress(4)}
+
+
+def test_a_class_may_come_from_another_item(tmp_path):
+    save(tmp_path, {"best": {"key": Key(3)}, "now": {"key": Key(4)}})
+    load(tmp_path, fresh := {"best": {}, "now": {"key": Key(0)}})
+    assert fresh == {"best": {"key": Key(3)}, "now": {"key": Key(4)}}
+
+
+def test_an_item_that_only_pickle_could_save_is_not_just_told_to_move_into_a_dict(tmp_path):
+    with pytest.raises(UnsupportedValueError, match="pass allow_pickle=True, and keep it in a dict"):
+        CheckpointManager(tmp_path, {"epochs": range(3)})
+    save(tmp_path, {"progress": {"epochs": range(3)}}, allow_pickle=True)
+    assert distckpt.read(tmp_path, allow_pickle=True)["progress"] == {"epochs": range(3)}
+
+
+def test_an_item_that_has_to_be_replaced_needs_a_state_that_can_change(tmp_path):
+    state = {"phase": distckpt.PerRank(Phase.WARMUP)}
+    with pytest.raises(UnsupportedValueError, match="Make the state a dict"):
+        CheckpointManager(tmp_path, MappingProxyType(state))
+    save(tmp_path, {"phase": Phase.DECAY})
+    load(tmp_path, state)
+    assert state == {"phase": distckpt.PerRank(Phase.DECAY)}
 
 
 def test_the_remedies_for_what_is_still_refused_work(tmp_path):

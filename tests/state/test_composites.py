@@ -7,48 +7,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.two_tensor import TwoTensor
 
 import distckpt
 from distckpt import CorruptCheckpointError, Replicated, StateMismatchError, UnsupportedValueError
 from distckpt.cli import main
+from distckpt.convert.foreign.importing import import_checkpoint
 from tests.state.harness import FORMATS, check_resume, load, on, save
+from tests.support.bits import bits
 from tests.support.models import assert_same, seed_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|deprecated|invariant checks)")
-
-
-def bits(value):
-    """Plain data that tells any two different tensors apart, worked out without the product's help."""
-    if isinstance(value, nn.Module):
-        return bits(value.state_dict(keep_vars=True))
-    if isinstance(value, torch.optim.Optimizer):
-        return bits(value.state_dict()["state"])
-    if isinstance(value, dict):
-        return {key: bits(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [bits(each) for each in value]
-    if not isinstance(value, torch.Tensor):
-        return repr(value)
-    if isinstance(value, DTensor):
-        return [str(value.dtype), list(value.shape), bits(value._local_tensor)]
-    if hasattr(value, "__tensor_flatten__"):
-        names, context = value.__tensor_flatten__()
-        return [type(value).__name__, repr(context), {name: bits(getattr(value, name)) for name in names}]
-    value = value.detach()
-    if value.is_quantized:
-        return [str(value.qscheme()), value.int_repr().tolist(), value.dequantize().tolist()]
-    if value.is_sparse:
-        return [list(value.shape), value.is_coalesced(), value._indices().tolist(), bits(value._values())]
-    if value.layout != torch.strided:
-        return [str(value.layout), bits(value.values()), bits(value.to_dense())]
-    return [
-        str(value.dtype),
-        list(value.shape),
-        bytes(value.contiguous().flatten().view(torch.uint8).tolist()),
-    ]
 
 
 def stepper(draw):
@@ -164,6 +135,82 @@ def test_a_sparse_parameter_that_only_the_optimizer_holds_returns(tmp_path):
     assert bits(fresh) == bits(saved)
 
 
+def test_sparse_buffers_that_differ_return_to_their_ranks_and_on_a_resize_are_the_first(tmp_path):
+    def make(density):
+        rank_seed(0)
+        (model := nn.Module()).register_buffer("held", graph(density).to_sparse())
+        return {"model": model}
+
+    def write():
+        save(tmp_path, state := make(0.7))
+        return bits(state)
+
+    def read():
+        load(tmp_path, state := make(0.2))
+        return bits(state)
+
+    saved = on(2, write)
+    assert on(2, read) == saved and saved[0] != saved[1]
+    assert read() == saved[0]
+
+
+def test_the_remedy_for_a_nested_tensor_works(tmp_path):
+    ragged = torch.nested.nested_tensor([torch.rand(2), torch.rand(3)], layout=torch.jagged)
+    with pytest.raises(UnsupportedValueError, match=r"'ragged'.*unbind"):
+        save(tmp_path, {"notes": {"ragged": ragged}})
+    save(tmp_path, {"notes": {"ragged": ragged.unbind()}})
+    assert bits(distckpt.read(tmp_path)["notes"]["ragged"]) == bits(ragged.unbind())
+
+
+def test_the_remedies_for_one_file_work(tmp_path):
+    weights = {"adjacency": graph(1).to_sparse()}
+    with pytest.raises(UnsupportedValueError, match=r"'adjacency'.*ends in \.pt"):
+        distckpt.save_file(weights, tmp_path / "it.safetensors")
+    distckpt.save_file(weights, tmp_path / "it.pt")
+    assert bits(torch.load(tmp_path / "it.pt")) == bits(weights)
+
+
+def dynamic(layer):
+    return torch.ao.quantization.quantize_dynamic(nn.Sequential(layer, nn.LayerNorm(4)), {type(layer)})
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda it: it, lambda it: {"model": it, "epoch": 3}], ids=["bare", "in a dict"]
+)
+def test_a_dynamically_quantized_model_is_imported_with_its_weights_or_not_at_all(tmp_path, wrap):
+    saved, fresh, x = dynamic(nn.Linear(4, 4)), dynamic(nn.Linear(4, 4)), torch.rand(2, 4)
+    torch.save(wrap(saved.state_dict()), tmp_path / "linear.pt")
+    import_checkpoint(tmp_path / "linear.pt", tmp_path / "linear")
+    load(tmp_path / "linear", {"model": fresh}, only=["model"])
+    assert torch.equal(fresh(x), saved(x))
+    assert main(["export", str(tmp_path / "linear"), str(tmp_path / "out.safetensors")]) != 0
+    assert main(["export", str(tmp_path / "linear"), str(tmp_path / "out.pt")]) == 0
+    assert bits(torch.load(tmp_path / "out.pt", weights_only=False)) == bits(saved.state_dict())
+    torch.save(wrap(dynamic(nn.LSTM(4, 4)).state_dict()), tmp_path / "lstm.pt")
+    with pytest.raises(UnsupportedValueError, match=r"cannot be imported.*_all_weight_values"):
+        import_checkpoint(tmp_path / "lstm.pt", tmp_path / "lstm", allow_pickle=True)
+
+
+def test_a_dynamically_quantized_model_returns(tmp_path):
+    saved, fresh, x = dynamic(nn.Linear(4, 4)), dynamic(nn.Linear(4, 4)), torch.rand(2, 4)
+    save(tmp_path, {"model": saved})
+    load(tmp_path, {"model": fresh})
+    assert torch.equal(fresh(x), saved(x))
+
+
+@pytest.mark.parametrize("name", ["float8_e8m0fnu", "float4_e2m1fn_x2", "float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_narrow_floats_go_into_one_safetensors_file_under_their_own_names(tmp_path, name):
+    library = pytest.importorskip("safetensors.torch")
+    pytest.importorskip("safetensors", minversion="0.8" if name.endswith("uz") else "0.7")
+    weights = {"it": torch.arange(6, dtype=torch.uint8).view(2, 3).view(getattr(torch, name))}
+    distckpt.save_file(weights, tmp_path / "saved.safetensors")
+    save(tmp_path / "run", {"model": weights})
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "exported.safetensors")]) == 0
+    for file in (tmp_path / "saved.safetensors", tmp_path / "exported.safetensors"):
+        assert bits(library.load_file(file)) == bits(weights)
+        assert main(["verify", str(file)]) == 0
+
+
 def test_sparse_indices_out_of_range_are_damage(tmp_path):
     wrong = torch.sparse_coo_tensor([[10**9]], [1.0], (3,), check_invariants=False)
     save(tmp_path, {"notes": {"wrong": wrong}})
@@ -232,6 +279,8 @@ def test_a_sharded_subclass_reshards_if_its_parts_follow_it_and_else_needs_the_s
         save(tmp_path, {name: Replicated(item) for name, item in state.items()}, format=format)
         load(tmp_path, fresh)
         assert bits(fresh) == bits(state)
+        with pytest.raises(UnsupportedValueError, match=r"'it'.*CheckpointManager"):
+            distckpt.save_file(state["packed"], tmp_path / "it.pt")
 
     def resize():
         fresh = make(7)
@@ -250,6 +299,21 @@ def test_a_sharded_subclass_reshards_if_its_parts_follow_it_and_else_needs_the_s
         "3:5,0:2": 2,
     }
     assert main(["diff", str(tmp_path), str(tmp_path)]) == 0
+
+
+def test_a_subclass_in_shards_is_kept_by_trainable_and_follows_a_rename(tmp_path):
+    def make(seed, name):
+        rank_seed(seed)
+        return nn.ParameterDict({name: nn.Parameter(sharded(lambda rows: scaled(len(rows))), False)})
+
+    def run():
+        saved, fresh, renamed = make(1, "old"), make(7, "old"), make(7, "new")
+        save(tmp_path, {"model": distckpt.Trainable(saved)})
+        load(tmp_path, {"model": distckpt.Trainable(fresh)})
+        load(tmp_path, {"model": renamed}, rename={"old": "new"})
+        assert bits(fresh["old"]) == bits(renamed["new"]) == bits(saved["old"])
+
+    on(2, run)
 
 
 @pytest.fixture(scope="module")
@@ -282,12 +346,31 @@ def test_low_bit_optimizers_resume(tmp_path, torchao, name, ranks, rows):
     def resize():
         with pytest.raises(StateMismatchError, match="the sharding that saved it"):
             load(tmp_path, make(7))
-        load(tmp_path, make(7), only=["model"])
+        load(tmp_path, state := make(7), strict=False)
+        assert list(map(len, state["optimizer"].state.values())) == [3]  # the bias has ordinary state
+        stepper(lambda: torch.randn(4, 64))(state)
 
     end = check_resume(tmp_path, ranks, make, step=stepper(lambda: torch.randn(4, 64)), observe=bits)
     assert "OptimState" in repr(end["optimizer"])
     if ranks:
         on(0, resize)
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_a_low_bit_optimizer_resumes_under_fsdp1(tmp_path, torchao, use_orig_params):
+    def make(seed):
+        seed_all(seed)
+        layer = nn.Linear(64, 128, bias=False)
+        model = FullyShardedDataParallel(
+            layer, device_id=torch.device("cpu"), use_orig_params=use_orig_params
+        )
+        rank_seed(seed)
+        return {"model": model, "optimizer": torchao.optim.AdamW8bit(model.parameters())}
+
+    step = stepper(lambda: torch.randn(4, 64))
+    assert "OptimState" in repr(
+        check_resume(tmp_path, 2, make, step=step, observe=lambda it: bits(it["optimizer"]))
+    )
 
 
 @pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"])
@@ -337,6 +420,7 @@ def test_float8_all_gather_resumes_reshards_and_is_an_ordinary_weight_to_others(
 
     def resize(root):
         load(root, state := make(7), only=["model"])
+        distckpt.save_file(state["model"].state_dict(), tmp_path / "gathered.safetensors")
         return state["model"][0].weight._local_tensor._tensor
 
     run, plain = tmp_path / "run", nn.Sequential(nn.Linear(16, 48))
@@ -347,7 +431,6 @@ def test_float8_all_gather_resumes_reshards_and_is_an_ordinary_weight_to_others(
     for shards in zip(*on(3, lambda: [resize(run), resize(tmp_path / "plain")]), strict=True):
         assert torch.equal(torch.cat(shards), plain[0].weight)
     assert main(["export", str(run), str(tmp_path / "model.safetensors")]) == 0
-    assert_same(
-        pytest.importorskip("safetensors.torch").load_file(tmp_path / "model.safetensors")["0.weight"],
-        plain[0].weight.data,
-    )
+    for name in ("model", "gathered"):
+        found = pytest.importorskip("safetensors.torch").load_file(tmp_path / f"{name}.safetensors")
+        assert_same(found["0.weight"], plain[0].weight.data)

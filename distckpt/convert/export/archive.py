@@ -60,8 +60,8 @@ class Archive:
             for name, data in (("data.pkl", self._pickle), ("byteorder", b"little"), ("version", b"3\n")):
                 yield from _record(archive, sink, name, memoryview(data))
             for number, tensor in enumerate(self._tensors):
-                data = self._feed.fetch(tensor) if self._feed.stands_in(tensor) else tensor
-                yield from _record(archive, sink, f"data/{number}", bytes_of(data))
+                content = self._feed.fetch(tensor) if self._feed.stands_in(tensor) else tensor
+                yield from _record(archive, sink, f"data/{number}", bytes_of(content))
         yield from sink.drain()
 
 

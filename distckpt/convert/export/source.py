@@ -3,8 +3,9 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -59,7 +60,8 @@ class ItemReader:
         return value
 
 
-class _Place(NamedTuple):
+@dataclass
+class _Place:
     load: LoadTargets
     place: Callable[[str, TensorSpec], torch.Tensor]
 

@@ -54,14 +54,14 @@ class Classes:
             self._registered = {
                 alias or records.name_of(cls): cls for cls, alias in pairs if isinstance(cls, type)
             }
-        short = name.rpartition(".")[2]
+        short = _short(name)
         local, registered = self._local.get(short, []), self._registered
         # A class may have moved, if only between `__main__` and its module.
         for candidates in (
             [cls for cls in local if records.name_of(cls) == name][:1],
             [registered[name]] if name in registered else [],
             local,
-            [cls for cls in registered.values() if cls.__name__ == short],
+            [cls for cls in registered.values() if _short(records.name_of(cls)) == short],
         ):
             if len(fitting := [cls for cls in candidates if fits(cls)]) == 1:
                 return fitting[0]
@@ -81,10 +81,14 @@ class Classes:
         if arguments := typing.get_args(value):
             self._pending += [*arguments, typing.get_origin(value)]
         elif isinstance(value, type):
-            self._local[value.__name__].append(value)
+            self._local[_short(records.name_of(value))].append(value)
             self._pending += _annotations(value)
         else:
             self._pending += [type(value), *_contents(value)]
+
+
+def _short(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 def _contents(value: Any) -> Iterable[Any]:

@@ -141,10 +141,7 @@ class Decoder:
     def _composite(self, body: Tree) -> Any:
         if self._get_composite is None:
             raise ValueError("a composite tensor where none can be")
-        self._descend()
-        tensor = self._get_composite({"composite": body})
-        self._depth -= 1
-        return tensor
+        return self._get_composite({"composite": body})
 
     def _deque(self, body: Tree) -> deque[Any]:
         items, maxlen = _exactly(list, body)

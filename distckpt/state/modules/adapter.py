@@ -59,6 +59,10 @@ class ModuleAdapter(Adapter):
             snapshot.fields[key] = Field(capture.encode(value, key, locate), sharing)
             if isinstance(value, nn.Parameter) and not value.requires_grad and key in snapshot.tensors:
                 snapshot.tensors[key] = msgspec.structs.replace(snapshot.tensors[key], frozen=True)
+            if sharing is Sharing.BUFFER and tensor_key(snapshot.fields[key].tree) is None:
+                for part in list(islice(reversed(snapshot.tensors), len(snapshot.tensors) - count)):
+                    if not (shards := snapshot.tensors[part]).spread:  # of a sparse buffer, say
+                        snapshot.tensors[part] = msgspec.structs.replace(shards, sharing=sharing)
             if not (isinstance(value, nn.Parameter) or id(value) in tree.buffers):
                 added = islice(reversed(snapshot.tensors.items()), len(snapshot.tensors) - count)
                 snapshot.notes.update(home_notes(dict(added)))

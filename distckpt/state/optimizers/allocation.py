@@ -12,7 +12,7 @@ from distckpt.format.memory import Unusable
 from distckpt.state import torch_private
 from distckpt.state.fsdp1 import member_shards, run_of
 from distckpt.state.models import Part
-from distckpt.state.saved import SavedOptimizer, top_tensors
+from distckpt.state.saved import STATE, SavedOptimizer, top_tensors
 from distckpt.state.shards import on_xla
 from distckpt.state.targets import LoadTargets
 
@@ -77,12 +77,26 @@ class StateTargets:
         if len(parts) > 1 and not (len(fitting) == len(parts) and all(names)):
             live = {}  # members with no saved state start from zeros
         flat: dict[str, torch.Tensor] = {}
-        return [
+        load, misfits = self._intake, len(self._intake.mismatched)
+        states = [
             self._source.state(
                 part.name, partial(self._place, parameter, part, own, group, live, flat), parameter
             )
             for part, own in zip(fitting, names, strict=True)
         ]
+        for part, state in zip(fitting, states, strict=True):
+            for name, value in state.items() if part.member is not None else ():
+                if (
+                    isinstance(value, torch.Tensor)
+                    and load.locator.is_composite(value)
+                    and value.shape != parameter.shape
+                ):
+                    load.misfit(
+                        f"{STATE}{part.name}.{name}",
+                        tuple(value.shape),
+                        f"FSDP's flat {tuple(parameter.shape)}",
+                    )
+        return states if len(load.mismatched) == misfits else [{}]  # it starts afresh
 
     def _place(
         self,

@@ -18,7 +18,7 @@ from distckpt.format.values import generators, records
 from distckpt.format.values.encoder import Encoder
 from distckpt.format.values.types import LEAVES, NAMESPACES
 from distckpt.state import composites, torch_private
-from distckpt.state.shards import Locator, dense, resolved
+from distckpt.state.shards import Locator, dense, on_xla, resolved
 
 _DICTS = (dict, OrderedDict, Counter, defaultdict)
 _WITH_FIELDS = (records.DATACLASS, records.PYDANTIC, records.NAMED_TUPLE)
@@ -129,13 +129,14 @@ def equal(one: Any, other: Any) -> bool:
 
 def _digest(tensor: torch.Tensor) -> bytes:
     digest = xxhash.xxh3_128()
-    for buffer in stream(tensor.cpu() if tensor.is_xla else tensor):
+    for buffer in stream(tensor.cpu() if on_xla(tensor) else tensor):
         digest.update(buffer)
     return digest.digest()
 
 
 def _flat(value: Any) -> tuple[bytes, list[torch.Tensor]]:
-    tensors, locator = [], Locator()
+    tensors: list[torch.Tensor] = []
+    locator = Locator()
 
     def put(_: str, tensor: torch.Tensor) -> Tree:
         if locator.is_composite(tensor):

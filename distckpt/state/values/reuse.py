@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -36,7 +36,7 @@ class TensorReuse:
         `must_wait` gets a tensor and whether it must stay, and tells those that other paths lead to as well.
         """
         models.settle()
-        load.classes.learn(live)
+        load.classes.learn(live, models.items)
         self.needs_strides = False
         """Whether a live tensor with other strides than the saved one is passed over."""
         self._must_wait = must_wait
@@ -57,7 +57,7 @@ class TensorReuse:
             shards = load.locator.locate(tensor, Sharing.COMPARED)
         except Unusable as problem:
             if keeps_layout and load.locator.is_composite(tensor):
-                return self.composite({"tensor": key})
+                return cast(torch.Tensor, self.composite({"tensor": key}))
             if not keeps_layout:
                 return self._new(key)
             load.mismatched[key] = str(problem)
@@ -82,7 +82,7 @@ class TensorReuse:
         load = self._intake
         node = load.composites.node(tree)
         if node.key not in self._composites:
-            like = self._live.get(node.key)
+            like = live = self._live.get(node.key)
             if like is not None and self._fills(tree, like):
                 self._composites[node.key] = like
             else:
@@ -91,7 +91,8 @@ class TensorReuse:
                     like = self._models.parameter_like(node.key, node.shape)
                 elif like is None and home == WAS_ON_DEVICE:
                     like = torch.empty(0, device=self._models.device)
-                self._composites[node.key] = load.composites.new(tree, like)
+                new = load.composites.new(tree, like)
+                self._composites[node.key] = live if new is None else new
         return self._composites[node.key]
 
     def _fills(self, tree: Tree, live: torch.Tensor) -> bool:

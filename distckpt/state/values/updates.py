@@ -208,7 +208,9 @@ class Updates:
             return containers.refill(live, saved, changed, pair.kept)
         result = containers.refill(saved, saved, changed) if changed else saved
         unchanged = all(
-            each is pair.entries[key].live for key, each in merged.items() if containers.is_mutable(each)
+            each is pair.entries[key].live
+            for key, each in merged.items()
+            if containers.is_mutable(each) or pair.entries[key].entries
         )
         if not containers.is_mutable(saved) and type(live) is type(result) and unchanged:
             return live if (is_item or merged) and containers.equal(live, result) else result
