@@ -32,8 +32,6 @@ Values = dict[str, Any]
 
 
 class _Group(msgspec.Struct, frozen=True):
-    size: int
-    """Its number of parameters, which tells groups apart that have been moved."""
     script: Values
     base: Values
 
@@ -68,7 +66,7 @@ class Settings:
         for name, optimizer in optimizers.items():
             groups = self._groups.setdefault(name, [])
             for group in optimizer.param_groups[len(groups) :]:
-                groups.append(_Group(len(group["params"]), _values(group), _values(group)))
+                groups.append(_Group(_values(group), _values(group)))
             if "lr" in keep:
                 schedules.require_scalable(_schedulers(adapters, optimizer))
             if cycled := [
@@ -98,7 +96,7 @@ class Settings:
                         base[option] = value
                     elif value != base[option] and value != theirs.script.get(option, value):
                         ignored[option] = f"{option}={value}, but the run goes on with {base[option]}"
-                groups[index] = _Group(ours.size, ours.script, base)
+                groups[index] = _Group(ours.script, base)
             if ignored and keep is not None and self._warns:
                 logger.warning(
                     "for state[%r], this script asks for %s. To use the script's, "
@@ -196,7 +194,7 @@ def _unnoted(group: Mapping[str, Any], ours: _Group, schedulers: Mapping[str, An
         base.pop(option, None)
     if schedules.hides_base(schedulers):
         base.pop("lr", None)
-    return _Group(ours.size, {key: value for key, value in base.items() if key in _USUAL}, base)
+    return _Group({key: value for key, value in base.items() if key in _USUAL}, base)
 
 
 def _change(
