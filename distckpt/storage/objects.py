@@ -306,27 +306,29 @@ class ObjectStorage(RemoteStorage):
             return ()
 
     def remove_directory(self, path: str) -> None:
-        # Consoles and FUSE mounts leave "name/" placeholders, and some servers keep real directories.
-        prefix = self._prefix(path)
-        if not self._is_listed(path):
-            return
-        for name in self.listing(path).directories:
-            if name not in (".", ".."):
-                ObjectStorage.remove_directory(self, f"{path}/{name}".lstrip("/"))
-        if prefix and not any(self.listing(path)):
-            self._ask("remove", path, self._delete, prefix)
-            # Otherwise each save would find, and sweep again, every checkpoint that was ever pruned.
-            self._lists_ghosts = self._lists_ghosts or (bool(path) and self._is_listed(path))
+        # In a versioned bucket, deleting what is not there would add a delete marker.
+        if self._is_listed(path):
+            self._remove_folders(path)
 
     def _is_listed(self, path: str) -> bool:
-        """Whether a directory may show in its parent's listing."""
-        if not path:
-            return True
-        page = self._ask("list", path, self._list, self._key(path), self._lists_ghosts, PAGE_KEYS, None)
-        self.on_progress()
-        return bool(page.next) or any(
-            key.startswith(self._prefix(path)) for key in (*page.prefixes, *page.objects)
-        )
+        parent, _, name = checked(path).rpartition("/")
+        return not path or name in self.listing(parent).directories
+
+    def _remove_folders(self, path: str) -> bool:
+        """Remove the placeholders that consoles and mounts leave, and the real directories of some servers.
+
+        Returns whether no file lies below `path`.
+        """
+        found = self.listing(path)
+        below = [
+            name not in (".", "..") and self._remove_folders(f"{path}/{name}".lstrip("/"))
+            for name in found.directories
+        ]
+        if (empty := not found.files and all(below)) and self._prefix(path):
+            self._ask("remove", path, self._delete, self._prefix(path))
+            if path and not self._lists_ghosts and self._is_listed(path):
+                self._lists_ghosts = True  # or each save would sweep again all that was ever pruned
+        return empty
 
     def unlink_if_link(self, path: str) -> bool:
         checked(path)
