@@ -4,6 +4,7 @@ import io
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,7 +46,12 @@ def test_an_async_save_counts_once_it_has_committed_and_reused_bytes_do_not(tmp_
             time.sleep(0.01)
         assert numbers(manager)["bytes_written"] > 1e6
         manager.save(2)
-        assert 1e6 < manager.wait().size_bytes - numbers(manager)["bytes_written"] < 1.01e6
+        files = [path.stat() for path in Path(manager.wait().path).rglob("*") if path.is_file()]
+        assert (
+            numbers(manager)["bytes_written"]
+            == sum(each.st_size for each in files if each.st_nlink == 1)
+            < 1e5
+        )
 
 
 def test_the_mirrors_lag_is_in_steps(tmp_path, monkeypatch):
