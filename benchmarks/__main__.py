@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import growth, memory, speed
+from benchmarks import growth, memory, speed, trainers
 from benchmarks.measuring import Setting
 
 SECTIONS = {
@@ -21,6 +21,7 @@ SECTIONS = {
     "single": speed.single,
     "pause": speed.pause,
     "replicas": speed.replicas,
+    "trainers": trainers.pause,
     "s3": speed.s3,
     "tiny": speed.tiny,
     "reuse": memory.reuse,

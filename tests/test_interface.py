@@ -95,6 +95,13 @@ def test_the_trainer_integrations_signatures():
     }
 
 
+def test_the_lightning_integrations_signature():
+    from distckpt.integrations import lightning
+
+    assert lightning.__all__ == ["attach"]
+    assert bare_signature(lightning.attach) == "(trainer, root=None, **options)"
+
+
 def test_the_errors_bases():
     for name, builtin in ERRORS.items():
         assert issubclass(getattr(distckpt, name), builtin)

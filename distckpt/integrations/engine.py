@@ -2,7 +2,6 @@
 
 import inspect
 import signal
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -64,10 +63,8 @@ class Engine(ExitStack):
 
     def __init__(self, root: PathLike, options: Mapping[str, Any]) -> None:
         super().__init__()
-        # Only the main thread can set a signal's handler.
-        signals = [signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
         self.root = root
-        self.options = {"save_on_signals": signals} | {
+        self.options: dict[str, Any] = {"save_on_signals": [signal.SIGTERM]} | {
             k: v for k, v in options.items() if k not in _OF_RESUME
         }
         self._resuming = {name: options[name] for name in _OF_RESUME if name in options}
@@ -84,7 +81,8 @@ class Engine(ExitStack):
 
     def has_checkpoints(self) -> bool:
         """Raises if the answer cannot be trusted: all are damaged, or the mirror is out of reach."""
-        with CheckpointManager(self.root, {}, **self.options | {"save_on_signals": ()}) as manager:
+        options: dict[str, Any] = self.options | {"save_on_signals": ()}
+        with CheckpointManager(self.root, {}, **options) as manager:
             return manager.latest() is not None or manager.resume() > 0
 
     def on_leader(self, doing: str, work: Callable[[Ranks], str | None]) -> str | None:

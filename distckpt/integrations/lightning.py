@@ -100,9 +100,7 @@ class _Call:
             _refuse_settings(pl, trainer)
             fit = Fit(pl, trainer, engine, savers)
             engine.hook(
-                trainer._checkpoint_connector,
-                "restore_training_state",
-                lambda restore: (restore(), fit.start(is_ours, which)),
+                trainer._checkpoint_connector, "restore_training_state", partial(fit.start, is_ours, which)
             )
         elif is_ours:
             item = TrainerItem(trainer)
@@ -130,7 +128,7 @@ class _Call:
 
 def _newest_file(folders: set[str]) -> str | None:
     """The latest step in the folder that was last written to."""
-    files = []
+    files: list[tuple[float, str]] = []
     for folder in folders:
         system, path = url_to_fs(folder)
         files += [

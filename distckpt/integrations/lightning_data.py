@@ -1,26 +1,14 @@
-"""Where Lightning's training loaders stand, and the way back to there.
+"""Where Lightning's training loaders stand, and the way back to there. `marks` says what a position is."""
 
-A mark holds all that decides the next batches: the random state, and the loaders' generators and states.
-A position is a mark and the number of batches taken since. A loader that has a state gives a mark at any
-time; for any other the mark is the epoch's start, and the batches since then are read again.
-"""
-
-import copy
 import logging
 from typing import Any
 
-import torch
-from torch.utils.data import DistributedSampler, IterableDataset, SequentialSampler
-
-from distckpt.errors import StateMismatchError
-from distckpt.state.loaders import torchdata
+from distckpt.state.loaders import marks
+from distckpt.state.loaders.marks import Mark
 from distckpt.state.loaders.resumable import ResumableLoader
 from distckpt.state.rng import host_state, set_host_state
-from distckpt.state.torch_private import imported
 
 logger = logging.getLogger("distckpt")
-
-Mark = dict[str, Any]
 
 
 class DataPosition:
@@ -32,11 +20,11 @@ class DataPosition:
 
     def note_setup(self) -> None:
         """Just before Lightning makes the first iterator of new loaders."""
-        self._mark = self._take_mark(mid_epoch=False) | {"first": True}
+        self._mark = marks.take(self._loaders(), mid_epoch=False) | {"first": True}
 
     def begin_epoch(self, plain: Any, fetcher: Any) -> None:
         """`plain` makes a new iterator, unless the first one is still unused."""
-        mark, iterator = self._take_mark(mid_epoch=False), self._loop._combined_loader._iterator
+        mark, iterator = marks.take(self._loaders(), mid_epoch=False), self._loop._combined_loader._iterator
         plain(fetcher)
         if self._loop._combined_loader._iterator is not iterator:
             self._mark = mark
@@ -46,7 +34,7 @@ class DataPosition:
     def before_batch(self) -> None:
         # Lightning reads one batch ahead of a loader without a length, so a mark after the step is too late.
         if self._loop._data_fetcher.length is None and self._has_state():
-            self._mark = self._take_mark(mid_epoch=True)
+            self._mark = marks.take(self._loaders(), mid_epoch=True)
 
     def end_epoch(self) -> None:
         """Lightning takes an epoch's batches by count, which leaves a `ResumableLoader` in that epoch."""
@@ -64,15 +52,18 @@ class DataPosition:
         fetcher = self._loop._data_fetcher
         fetched = fetcher.fetched - len(getattr(fetcher, "batches", ()))
         if not mid_epoch:
-            mark, since = self._take_mark(mid_epoch=False), 0
+            mark, since = marks.take(self._loaders(), mid_epoch=False), 0
         elif self._has_state():
-            mark, since = self._mark if fetcher.length is None else self._take_mark(mid_epoch=True), 0
+            mark, since = (
+                self._mark if fetcher.length is None else marks.take(self._loaders(), mid_epoch=True),
+                0,
+            )
         else:
             mark, since = self._mark, fetched - self._fetched_before
         return {"mark": mark, "since": since, "fetched": fetched, **self._layout()}
 
     def return_between_epochs(self, saved: dict[str, Any]) -> None:
-        self._apply(saved["mark"] if self.fits(saved) else self._portable(saved["mark"]))
+        marks.apply(self._loaders(), saved["mark"] if self.fits(saved) else self._portable(saved["mark"]))
 
     def return_mid_epoch(self, saved: dict[str, Any]) -> None:
         fetcher = self._loop._data_fetcher
@@ -81,18 +72,13 @@ class DataPosition:
         )
         if mark.get("first"):  # persistent workers draw a seed only when they start
             self._loop._combined_loader.reset()
-        self._apply(mark)
+        marks.apply(self._loaders(), mark)
         set_host_state(mark["rng"])
         iter(fetcher)
         set_host_state(mark.get("rng_at_first_batch") or host_state())
         # A training_step that takes `dataloader_iter` draws its batches from what the fetcher gives.
         batches = fetcher if hasattr(fetcher, "batches") else next(fetcher)
-        for count in range(since):
-            if next(batches, None) is None:
-                raise StateMismatchError(
-                    f"the training loader was saved after {since} batches of its epoch, but has only "
-                    f"{count}. Restore the data, or resume from a checkpoint at the end of an epoch."
-                )
+        marks.pass_over(batches, since)
         self._mark, self._fetched_before = mark, fetched - since
         fetcher.fetched += self._fetched_before
 
@@ -131,72 +117,18 @@ class DataPosition:
             logger.warning(
                 "the number of ranks or of batches has changed, so a loader's state is not restored."
             )
-        generators = [each.get_state() for each in self._generators()]
-        return {"rng": host_state(), "generators": generators, "loaders": kept}
+        return marks.take(loaders, mid_epoch=False) | {"loaders": kept}
 
     def _layout(self) -> dict[str, Any]:
         return {
             "world_size": self._trainer.world_size,
             "batches": self._loop._data_fetcher.length,
-            "stateful": list(map(_is_stateful, self._loaders())),
-            "generators": len(self._generators()),
+            **marks.layout(self._loaders()),
         }
-
-    def _take_mark(self, mid_epoch: bool) -> Mark:
-        return {
-            "rng": host_state(),
-            "generators": [each.get_state() for each in self._generators()],
-            "loaders": [copy.deepcopy(_state_of(each, mid_epoch)) for each in self._loaders()],
-        }
-
-    def _apply(self, mark: Mark) -> None:
-        for generator, state in zip(self._generators(), mark["generators"], strict=True):
-            generator.set_state(state)
-        for loader, state in zip(self._loaders(), copy.deepcopy(mark["loaders"]), strict=True):
-            if state is None:
-                continue
-            if not _is_torchdata(loader):
-                loader.load_state_dict(state)
-            elif misfits := torchdata.misfits(loader, state):
-                raise StateMismatchError(f"the training loader does not fit its saved position: {misfits}")
-            else:
-                torchdata.set_position(loader, state)
 
     def _loaders(self) -> list[Any]:
         return list(self._loop._combined_loader.flattened)
 
     def _has_state(self) -> bool:
         """With several loaders, Lightning keeps a part of the position to itself."""
-        return list(map(_is_stateful, self._loaders())) == [True]
-
-    def _generators(self) -> list[torch.Generator]:
-        sources = self._loaders()
-        for source in sources:
-            for name in ("batch_sampler", "sampler", "_sampler", "dataset", "generator"):
-                inner = getattr(source, "__dict__", {}).get(name)
-                if inner is not None and not any(inner is each for each in sources):
-                    sources.append(inner)
-        return [each for each in sources if isinstance(each, torch.Generator)]
-
-
-def _is_stateful(loader: Any) -> bool:
-    if _is_torchdata(loader) and not isinstance(loader.dataset, IterableDataset):
-        # Its state lacks the order of any other sampler, such as the wrapper that Lightning adds for DDP.
-        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-        kind = type(sampler)
-        known = kind in (SequentialSampler, DistributedSampler) or kind.__module__.startswith("torchdata.")
-        return known or _is_stateful(sampler)
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-
-
-def _is_torchdata(loader: Any) -> bool:
-    return isinstance(loader, imported("torchdata.stateful_dataloader", "StatefulDataLoader"))
-
-
-def _state_of(loader: Any, mid_epoch: bool) -> Any:
-    if not _is_torchdata(loader):
-        return loader.state_dict() if _is_stateful(loader) else None
-    # Between epochs its state is the end of the last one, and loading that would give an empty epoch.
-    return (
-        torchdata.get_position(loader) if mid_epoch or isinstance(loader.dataset, IterableDataset) else None
-    )
+        return list(map(marks.is_stateful, self._loaders())) == [True]

@@ -11,9 +11,15 @@ from typing import Any
 
 import torch
 
-from distckpt.integrations.engine import Engine
+from distckpt.integrations.engine import Engine, replaced
 from distckpt.integrations.lightning_data import DataPosition
-from distckpt.integrations.lightning_state import TrainerItem, gradients, set_gradients, training_items
+from distckpt.integrations.lightning_state import (
+    TrainerItem,
+    gradients,
+    set_gradients,
+    training_items,
+    uses_fsdp1,
+)
 from distckpt.process.signals import parse_signals
 from distckpt.state.hooked import Hooked
 
@@ -46,8 +52,9 @@ class Fit:
         engine.hook(loop.epoch_loop, "advance", self._batch)
         engine.hook(loop.epoch_loop, "on_advance_end", self._end_batch)
 
-    def start(self, resumes: bool, which: str | None) -> None:
+    def start(self, resumes: bool, which: str | None, plain: Method) -> None:
         """Once Lightning has set everything up, and restored any checkpoint of its own."""
+        plain()
         trainer, engine = self._trainer, self._engine
         model = {"model": trainer.strategy.model}
         engine.open(model | training_items(trainer) | {"trainer": self._item, "data": self._data})
@@ -62,6 +69,8 @@ class Fit:
         self._item.restore()
         for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
             each.on_iteration_done()
+        # Lightning leaves it out of a resume too. It would clear the metrics.
+        self._engine.enter_context(replaced(trainer, "num_sanity_val_steps", 0))
         self._resumed = data = self._data.loaded
         trainer.callback_metrics.update(
             {name: torch.as_tensor(each) for name, each in data["metrics"].items()}
@@ -151,7 +160,8 @@ class Fit:
         if self._loop.epoch_loop._num_ready_batches_reached():
             return  # the save waits for the epoch's hooks and schedulers
         self._stopped_mid_epoch = stops = self._stops()
-        if self._wanted or stops or not self._accumulating:
+        # FSDP1's gradients cannot be put back, so there a save waits for the step.
+        if not self._accumulating or ((self._wanted or stops) and not uses_fsdp1(self._trainer)):
             self._pause(mid_epoch=True, is_last=stops)
 
     def _end_epoch(self, plain: Method) -> None:

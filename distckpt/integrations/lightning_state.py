@@ -43,10 +43,7 @@ class TrainerItem(Hooked):
 
     def _weights(self) -> dict[str, Any]:
         """For the hooks to see. FSDP1 would have to gather them."""
-        module = self._trainer.lightning_module
-        if any(isinstance(each, FullyShardedDataParallel) for each in self._trainer.strategy.model.modules()):
-            return {}
-        return dict(module.state_dict())
+        return {} if uses_fsdp1(self._trainer) else dict(self._trainer.lightning_module.state_dict())
 
     def _dump(self) -> dict[str, Any]:
         trainer, weights = self._trainer, self._weights()
@@ -93,6 +90,10 @@ def _is_data(value: Any) -> bool:
     except CheckpointError:
         return False
     return True
+
+
+def uses_fsdp1(trainer: Any) -> bool:
+    return any(isinstance(each, FullyShardedDataParallel) for each in trainer.strategy.model.modules())
 
 
 def training_items(trainer: Any) -> dict[str, Any]:

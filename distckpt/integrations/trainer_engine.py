@@ -24,6 +24,7 @@ from distckpt.integrations.trainer_output import newest_good
 from distckpt.state.accelerate.position import Position
 from distckpt.state.declared import Replicated
 from distckpt.state.hooked import Hooked
+from distckpt.state.trainable import Trainable
 from distckpt.storage import PathLike, open_directory
 
 logger = logging.getLogger("distckpt")
@@ -183,8 +184,9 @@ class Run:
 
     def _open(self) -> None:
         trainer = self._trainer
+        is_peft = getattr(trainer.model, "peft_config", None)
         state = {
-            "model": trainer.model_wrapped,
+            "model": Trainable(trainer.model_wrapped) if is_peft else trainer.model_wrapped,
             "optimizer": trainer.optimizer,
             "scheduler": trainer.lr_scheduler,
             "accelerator": trainer.accelerator,
@@ -197,7 +199,9 @@ class Run:
 
     def _gather_progress(self) -> dict[str, Any]:
         trainer = self._trainer
-        stateful = [each for each in trainer.callback_handler.callbacks if isinstance(each, ExportableState)]
+        stateful: list[Any] = [
+            each for each in trainer.callback_handler.callbacks if isinstance(each, ExportableState)
+        ]
         callbacks = TrainerState(stateful_callbacks=[*stateful, trainer.control]).stateful_callbacks
         state = {k: v for k, v in vars(trainer.state).items() if k not in _OF_THIS_JOB}
         return {

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.utils import is_sagemaker_mp_enabled
+from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from distckpt.api import options
 from distckpt.comm.failures import Call

@@ -18,6 +18,7 @@ from distckpt.state.adapter import Adapter, Context
 from distckpt.state.declared import PerRank, Replicated, declared
 from distckpt.state.hooked import Hooked, HookedAdapter
 from distckpt.state.loaders.adapter import LoaderAdapter, ResumableAdapter, TorchdataAdapter
+from distckpt.state.loaders.fabric import FabricLoaderAdapter
 from distckpt.state.loaders.resumable import ResumableLoader
 from distckpt.state.models import Models
 from distckpt.state.modules.adapter import ModuleAdapter
@@ -77,6 +78,13 @@ def _data_loader(name: str, obj: Any, context: Context, models: Models) -> Adapt
     )
 
 
+def _fabric_loader(name: str, obj: Any, context: Context, models: Models) -> Adapter | None:
+    kinds = (
+        imported(f"{each}.wrappers", "_FabricDataLoader") for each in ("lightning.fabric", "lightning_fabric")
+    )
+    return FabricLoaderAdapter(name, obj, context, models) if isinstance(obj, tuple(kinds)) else None
+
+
 def _class(name: str, obj: Any, context: Context, models: Models) -> Adapter:
     raise UnsupportedValueError(f"state[{name!r}] is the class {obj.__name__}. Pass an instance of it.")
 
@@ -103,6 +111,7 @@ _KINDS: list[Claim] = [
     _of(torch.Tensor, TensorAdapter),
     _of(torch.Generator, GeneratorAdapter),
     _of(Hooked, HookedAdapter),
+    _fabric_loader,
     _of(type, _class),
     _stateful,
     _object,

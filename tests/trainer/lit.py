@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.data import DataLoader, IterableDataset
 
 pytest.importorskip("lightning")
@@ -50,6 +50,8 @@ class Stream(IterableDataset):
 LOADERS = {
     "plain": lambda: DataLoader(ROWS, 2, shuffle=True, collate_fn=noisy),
     "torchdata": lambda: StatefulDataLoader(ROWS, batch_size=2, shuffle=True, collate_fn=noisy),
+    "workers": lambda: DataLoader(ROWS, 2, shuffle=True, collate_fn=noisy, num_workers=1),
+    "combined": lambda: [LOADERS["plain"](), StatefulDataLoader(ROWS[:10], 2, shuffle=True)],
     "resumable": lambda: distckpt.ResumableLoader(ROWS, 2, shuffle=True),
     "stream": lambda: StatefulDataLoader(Stream(), 2, collate_fn=noisy),
 }
@@ -68,6 +70,7 @@ def classes(pl):
                 fully_shard(self.net, mesh=self._device_mesh["data_parallel"])
 
         def training_step(self, batch):
+            batch = sum(batch) if isinstance(batch, list) else batch
             self.scale *= 0.99
             self.seen += batch[:, 0].tolist()
             loss = (self.net(batch) - batch * self.scale * self.trainer.datamodule.gain).square().mean()
@@ -138,15 +141,26 @@ class Forked(LightningEnvironment):
         return dist.get_rank()
 
 
-def make_trainer(output, callbacks=(), pl=pl, sharded=False, **arguments):
+class Fsdp1(pl.strategies.FSDPStrategy):
+    """Lightning lets only a subclass run on CPUs, and FSDP must then be told the device."""
+
+    def _setup_model(self, model):
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+
+def make_trainer(output, callbacks=(), pl=pl, wrapper="ddp", **arguments):
     gc.freeze()
     torch.serialization.add_safe_globals([nn.Tanh])  # for Lightning's own files
     warnings.simplefilter("ignore")
     logging.getLogger(pl.__name__).setLevel(logging.ERROR)
     if dist.is_initialized():
         size = dist.get_world_size()
-        strategy = pl.strategies.ModelParallelStrategy(size, 1) if sharded else "ddp"
-        arguments |= {"devices": size, "strategy": strategy, "plugins": [Forked()]}
+        strategies = {
+            "ddp": lambda: "ddp",
+            "fsdp1": Fsdp1,
+            "fsdp2": lambda: pl.strategies.ModelParallelStrategy(size, 1),
+        }
+        arguments |= {"devices": size, "strategy": strategies[wrapper](), "plugins": [Forked()]}
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     defaults = {
         "accelerator": "cpu",
@@ -170,10 +184,11 @@ def fit(output, options=None, *, stop=None, loader="plain", saver=None, package=
     if options is not None:
         attach(trainer, **options)
     trainer.fit(module, datamodule=Data(loader), ckpt_path=path)
-    weights = {
-        key: each.full_tensor() if hasattr(each, "full_tensor") else each.clone()
-        for key, each in module.state_dict().items()
-    }
+    with FullyShardedDataParallel.summon_full_params(trainer.model):
+        weights = {
+            key: (each.full_tensor() if hasattr(each, "full_tensor") else each).detach().clone()
+            for key, each in module.named_parameters()
+        }
     return {
         "trained": watch.trained,
         "seen": module.seen,

@@ -26,10 +26,10 @@ def preempt(count, root, step, options=None, **arguments):
         assert each.error.step == step
 
 
-@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
-def test_a_killed_run_goes_on_from_its_mirror_on_an_empty_disk(tmp_path, s3, sharded):  # noqa: F811
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp1", "fsdp2"])
+def test_a_killed_run_goes_on_from_its_mirror_on_an_empty_disk(tmp_path, s3, wrapper):  # noqa: F811
     options = {"async_save": True, "mirror": s3.url, "storage_options": s3.options}
-    arguments = {"saver": {"every_n_train_steps": 2}, "sharded": sharded, "loader": "torchdata"}
+    arguments = {"saver": {"every_n_train_steps": 2}, "wrapper": wrapper, "loader": "torchdata"}
 
     def mirrored():
         while 4 not in saved(s3.url, storage_options=s3.options):
@@ -40,7 +40,8 @@ def test_a_killed_run_goes_on_from_its_mirror_on_an_empty_disk(tmp_path, s3, sha
     shutil.rmtree(tmp_path / "a")
     resumed = on(2, tmp_path / "a", options, **arguments)
     assert resumed["trained"] == [5, 6, 7, 8, 9]
-    assert_same(resumed, on(2, tmp_path / "whole", **arguments))
+    # Lightning's own save of FSDP1 crashes on CPUs.
+    assert_same(resumed, on(2, tmp_path / "whole", **arguments | {"saver": {"save_top_k": 0}}))
     assert saved(s3.url, storage_options=s3.options) == [9]
 
 
@@ -52,6 +53,8 @@ def test_a_killed_run_goes_on_from_its_mirror_on_an_empty_disk(tmp_path, s3, sha
         {"loader": "torchdata", "reload_dataloaders_every_n_epochs": 1},
         {"loader": "torchdata", "package": "pytorch_lightning"},
         {"loader": "stream"},
+        {"loader": "combined"},
+        {"loader": "workers"},
     ],
     ids=str,
 )
@@ -65,9 +68,9 @@ def test_sigterm_at_any_step_saves_and_the_run_ends_as_if_it_never_came(tmp_path
     assert on(1, tmp_path / "a", {}, **arguments)["trained"] == []
 
 
-@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
-def test_a_save_in_the_middle_of_accumulation_keeps_the_gradients(tmp_path, sharded):
-    arguments = {"val_check_interval": 3, "saver": RANKED, "sharded": sharded, "max_epochs": 2}
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_a_save_in_the_middle_of_accumulation_keeps_the_gradients(tmp_path, wrapper):
+    arguments = {"val_check_interval": 3, "saver": RANKED, "wrapper": wrapper, "max_epochs": 2}
     attempt(2, tmp_path / "a", {}, stop=(2, SIGKILL, lambda: None), **arguments)
     resumed = on(2, tmp_path / "a", {}, **arguments)
     assert len(resumed["seen"]) == 18
@@ -79,8 +82,8 @@ def test_a_run_that_max_steps_stopped_can_be_made_longer(tmp_path):
     assert_same(on(1, tmp_path / "a", {}, max_steps=14), on(1, tmp_path / "whole", max_steps=14))
 
 
-@pytest.mark.parametrize(("loader", "sharded"), [("resumable", True), ("plain", False)])
-def test_a_run_on_two_ranks_finishes_its_epoch_on_one(tmp_path, loader, sharded):
+@pytest.mark.parametrize(("loader", "wrapper"), [("resumable", "fsdp2"), ("plain", "ddp")])
+def test_a_run_on_two_ranks_finishes_its_epoch_on_one(tmp_path, loader, wrapper):
     def first(_):
         seen = []
 
@@ -89,7 +92,7 @@ def test_a_run_on_two_ranks_finishes_its_epoch_on_one(tmp_path, loader, sharded)
                 seen.extend(batch[:, 0].tolist())
 
         with pytest.raises(distckpt.Preempted):
-            fit(tmp_path, {}, stop=(2, SIGTERM), loader=loader, sharded=sharded, callbacks=[Note()])
+            fit(tmp_path, {}, stop=(2, SIGTERM), loader=loader, wrapper=wrapper, callbacks=[Note()])
         return seen
 
     before = [each for seen in run_ranks(2, first) for each in seen]
@@ -177,7 +180,7 @@ def test_the_tuner_neither_resumes_nor_saves(tmp_path):
 
 
 def test_an_export_opens_with_load_from_checkpoint(tmp_path):
-    trained = on(2, tmp_path / "a", {}, sharded=True, max_epochs=1)
+    trained = on(2, tmp_path / "a", {}, wrapper="fsdp2", max_epochs=1)
     assert main(["export", str(tmp_path / "a"), str(tmp_path / "model.ckpt")]) == 0
     record = torch.load(tmp_path / "model.ckpt", weights_only=True)
     assert (record["global_step"], record["hyper_parameters"]) == (3, {"width": 8})
@@ -187,3 +190,11 @@ def test_an_export_opens_with_load_from_checkpoint(tmp_path):
     with distckpt.CheckpointManager(tmp_path / "b", {"model": module.net}) as manager:
         manager.save(1)
     assert main(["export", str(tmp_path / "b"), str(tmp_path / "other.ckpt")]) == 2
+
+
+def test_weights_that_a_callback_puts_in_the_checkpoint_return(tmp_path):
+    if not hasattr(pl.callbacks, "WeightAveraging"):
+        pytest.skip("this release has no WeightAveraging")
+    arguments = {"callbacks": [pl.callbacks.WeightAveraging()], "max_epochs": 2}
+    preempt(1, tmp_path / "a", 4, **arguments)
+    assert_same(on(1, tmp_path / "a", {}, **arguments), on(1, tmp_path / "whole", **arguments))
