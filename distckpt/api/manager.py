@@ -242,7 +242,7 @@ class CheckpointManager:
         if not self._closed:
             ranks = self._begin()
             if self._run.mirror is not None:
-                with ranks.meeting(Call("wait")):
+                with ranks.meeting(Call("wait", patient=True)):
                     self._records = ranks.on_leader(
                         "mirroring", lambda: self._run.coordinator.finish_mirroring(ranks.progress), bytes
                     )

@@ -66,6 +66,7 @@ def torch_content(obj: object, check: Callable[[torch.Tensor], None]) -> Content
         finally:
             pipe.broken = True
             pipe.taken.release()
+        saver.join()
         if isinstance(buffer, UnsupportedValueError):
             raise buffer
         if buffer is not None:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from distckpt import CheckpointError, CheckpointManager, RankTimeoutError
 from distckpt.comm.failures import Call, blame, farewell, gone, silent
 from distckpt.errors import Failure
-from tests.core.helpers import Hooked, fails, raiser, steps
+from tests.core.helpers import Hooked, fails, names, raiser, steps
 from tests.support.ranks import FORK, run_ranks, try_ranks
 from tests.unattended.support import eventually
 
@@ -32,6 +32,18 @@ def test_one_rank_may_evaluate_for_long_at_a_step_that_does_not_save(tmp_path, b
             return steps(manager.checkpoints())
 
     assert run_ranks(3, rank_main) == [[2, 4]] * 3
+
+
+def test_rank_zero_may_work_on_for_long_while_the_others_close(tmp_path):
+    def rank_main(rank):
+        with CheckpointManager(
+            tmp_path / "run", {"x": {}}, mirror=tmp_path / "mirror", timeout=TIMEOUT
+        ) as manager:
+            manager.save(1)
+            time.sleep(LONG * (rank == 0))
+
+    run_ranks(2, rank_main)
+    assert names(tmp_path / "mirror") == ["step-00000001"]
 
 
 @pytest.mark.parametrize(("slow", "busy"), [("state_dict", 0), ("load_state_dict", 1), ("metrics", 0)])
