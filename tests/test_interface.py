@@ -11,7 +11,8 @@ SHARED = "storage_options=None, timeout=600, process_group=None, distributed=Tru
 SIGNATURES = {
     "CheckpointManager": (
         "(root, state, *, format='auto', keep_last=None, keep_best=None, keep_every=None, metric=None, "
-        "mode='min', save_every=None, save_on_signals=(), async_save=False, reuse_unchanged=False, "
+        "mode='min', slim_to=None, "
+        "save_every=None, save_on_signals=(), async_save=False, reuse_unchanged=False, "
         "mirror=None, on_resize='error', timeout=600, process_group=None, distributed=True, "
         "storage_options=None, allow_pickle=False)"
     ),

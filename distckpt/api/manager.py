@@ -61,6 +61,7 @@ class CheckpointManager:
         keep_every: int | None = None,
         metric: str | None = None,
         mode: Literal["min", "max"] = "min",
+        slim_to: Iterable[str] | None = None,
         save_every: int | str | timedelta | None = None,
         save_on_signals: Iterable[int | str] | int | str = (),
         async_save: bool = False,
@@ -81,7 +82,9 @@ class CheckpointManager:
             on_failure.callback(ranks.close)
             with ranks.meeting(call), ranks.checking_arguments():
                 options.one_of("format", format, ("auto", "full", "sharded"))
-                retention = Retention(keep_last, keep_best, keep_every, metric, mode)
+                retention = Retention(
+                    keep_last, keep_best, keep_every, metric, mode, options.kept_items(slim_to, state)
+                )
                 self._options = chosen = Options(
                     format=None if format == "auto" else format,
                     retention=retention,

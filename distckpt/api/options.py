@@ -85,13 +85,13 @@ def which_checkpoint(which: Any) -> int | str:
     return text
 
 
-def item_names(only: Iterable[str] | None) -> list[str] | None:
+def item_names(only: Iterable[str] | None, argument: str = "only") -> list[str] | None:
     """The `only` argument as a list. One name may be given bare."""
     if only is None:
         return None
     names = [only] if isinstance(only, str) else list(only) if isinstance(only, Iterable) else []
     if not names or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"only must list item names, as in only=['model'], not {only!r}.")
+        raise TypeError(f"{argument} must list item names, as in {argument}=['model'], not {only!r}.")
     return names
 
 
@@ -124,6 +124,17 @@ def changes(rename: object, allow_shape_change: object) -> Changes:
             f"not {given!r:.100}."
         )
     return Changes(cast(Rename | None, rename), cast(tuple[str, ...], globs))
+
+
+def kept_items(slim_to: Iterable[str] | None, state: object) -> tuple[str, ...] | None:
+    """A mistyped name would cost the very item that was meant to stay."""
+    if (names := item_names(slim_to, "slim_to")) is None:
+        return None
+    if isinstance(state, Mapping) and (unknown := [name for name in names if name not in (*state, "rng")]):
+        raise ValueError(
+            f"slim_to names {unknown[0]!r}, which is not in the state. Its items are {list(state)}."
+        )
+    return tuple(sorted(names))
 
 
 def storage_options(options: object) -> Mapping[str, Any] | None:

@@ -9,7 +9,7 @@ from distckpt.cli.terminal import UsageError
 _WHICH = "N|latest|best"
 _ROOT = "A run's directory or URL."
 _PATH = "A checkpoint, or a root."
-_RULES = ("keep_last", "keep_best", "keep_every", "metric", "mode")
+_RULES = ("keep_last", "keep_best", "keep_every", "metric", "mode", "slim_to")
 
 
 class _Parser(ArgumentParser):
@@ -80,6 +80,12 @@ def _parser() -> ArgumentParser:
     _number(prune, "--keep-every", "Keep steps that are multiples of N.")
     prune.add_argument("--metric", metavar="NAME", help="The metric that ranks them.")
     prune.add_argument("--mode", choices=["min", "max"], help="Whether its lowest or its highest is best.")
+    prune.add_argument(
+        "--slim-to",
+        action="append",
+        metavar="ITEM",
+        help="All that the best and milestones keep; may be repeated.",
+    )
     _flag(prune, "--dry-run", "Show what would go, and remove nothing.")
 
     _step(command("path", "Print a checkpoint's directory, for shell scripts.", path=_PATH))

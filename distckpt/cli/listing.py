@@ -34,6 +34,7 @@ def run(root: str, as_json: bool) -> int:
             arguments.facts(entry)
             | {"status": statuses[entry.name], "detail": entry.detail() or None}
             | {"latest": entry is latest, "best": entry is best, "pinned": entry.amendments.pinned}
+            | {"slim": entry.slim}
             for entry in entries
         ]
         terminal.as_json({"root": storage.url(), "checkpoints": rows})
@@ -59,7 +60,7 @@ def _show(
                 describe_size(entry.size_bytes),
                 *(f"{entry.metrics[name]:.6g}" if name in entry.metrics else "" for name in metrics),
                 Styled(marks, "bold green") if marks else arguments.styled(statuses[entry.name]),
-                "pinned" * entry.amendments.pinned,
+                ", ".join(["pinned"] * entry.amendments.pinned + ["slim"] * bool(entry.slim)),
             ]
         )
     terminal.table([">STEP", ">AGE", ">SIZE", *(f">{name}" for name in metrics), "STATUS", "NOTE"], rows)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from distckpt.checkpoint import describe_size
@@ -11,7 +12,7 @@ from distckpt.cli.checking import check
 from distckpt.cli.terminal import Status, UsageError
 from distckpt.errors import StepConflictError
 from distckpt.format.reporting import Meter, Progress, counted
-from distckpt.run import pruning
+from distckpt.run import pruning, slimming
 from distckpt.run.catalog import Catalog, Condition, Entry, require_root, was_pruned
 from distckpt.run.history import Timeline
 from distckpt.run.pruning import Plan
@@ -34,32 +35,43 @@ def run(root: str, overrides: Mapping[str, Any], dry_run: bool, as_json: bool) -
         failed, "it could not be removed."
     )
     plan = plan._replace(spared=plan.spared | spared)
+    slimmed = slimming.due(catalog, retention, partial(_timeline, catalog)) if retention.slim_to else []
+    if retention.slim_to and not dry_run:
+        due, slimmed = slimmed, slimming.slim_all(catalog, slimmed, retention.slim_to)
+        failed += [entry for entry in due if entry.name in catalog.removals]
     if as_json:
         terminal.as_json(
             {
                 "root": storage.url(),
                 "dry_run": dry_run,
-                "retention": asdict(retention),
+                "retention": {
+                    name: value for name, value in asdict(retention).items() if value or name != "slim_to"
+                },
                 "removed": [_row(entry, plan.doomed[entry]) for entry in removed],
                 "spared": [_row(entry, plan.spared[entry]) for entry in arguments.in_order(plan.spared)],
                 "kept": [arguments.brief(entry) for entry in plan.kept],
             }
+            | ({"slimmed": [arguments.brief(entry) for entry in slimmed]} if retention.slim_to else {})
         )
     else:
         _show(retention, plan, removed, dry_run)
+        for entry in slimmed:
+            items = ", ".join(retention.slim_to or ())
+            terminal.say(f"{'Would slim' if dry_run else 'Slimmed'} {arguments.label(entry)} to {items}.")
     return Status.UNABLE if failed else Status.OK
+
+
+def _timeline(catalog: Catalog) -> Timeline:
+    now = Timeline(catalog.entries.values(), held_from=catalog.held_from)
+    now.require_readable()
+    return now
 
 
 def _checked_plan(
     catalog: Catalog, overrides: Mapping[str, Any], progress: Progress
 ) -> tuple[Retention, Plan]:
     """A plan whose newest, best and newest healthy checkpoints have been read, for flipped bits."""
-
-    def timeline() -> Timeline:
-        now = Timeline(catalog.entries.values(), held_from=catalog.held_from)
-        now.require_readable()
-        return now
-
+    timeline = partial(_timeline, catalog)
     sound: set[str] = set()
     overtaken = 0
     while overtaken < _ATTEMPTS:
@@ -72,7 +84,7 @@ def _checked_plan(
             *filter(None, [newest_healthy(plan.kept)]),
         ]
         unchecked = [entry for entry in anchors if entry.save_id not in sound]
-        if not unchecked or set(plan.doomed.values()) <= {"incomplete"}:
+        if not unchecked or (set(plan.doomed.values()) <= {"incomplete"} and not retention.slim_to):
             return retention, plan
         entry = unchecked[0]
         if not (problems := check(entry, Meter(progress, entry.size_bytes).advance)):
@@ -105,6 +117,10 @@ def _retention(timeline: Timeline, overrides: Mapping[str, Any]) -> Retention:
         raise UsageError(
             f"argument --metric: the run does not rank by {metric!r}, so say which is best: "
             "--mode min or --mode max."
+        )
+    if "slim_to" in given:
+        given["slim_to"] = tuple(
+            arguments.chosen_items(given["slim_to"], timeline.live[-1].open().index.items)
         )
     return replace(Retention.of(newest), **given)
 

@@ -61,6 +61,7 @@ class Rules:
     keep_every: int | None = None
     metric: str | None = None
     mode: Literal["min", "max"] = "min"
+    slim_to: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         for name in ("keep_last", "keep_best", "keep_every"):
@@ -120,6 +121,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     health: Health | None = None
     """None from release 0.1.0."""
     retention: Rules
+    slim: Annotated[list[str], Meta(min_length=1)] | None = None
+    """The only items that count, if it has been slimmed. The index and the parts still list the others."""
     files: list[FileEntry]
 
 

@@ -60,6 +60,8 @@ class StoredCheckpoint:
     def index(self) -> Index:
         path = index_name(self.manifest.save_id)
         index = self._document(path, Index)
+        if (slim := self.manifest.slim) is not None:
+            index.items = {name: item for name, item in index.items.items() if name in slim}
         if problem := _implausible(index, self.manifest):
             raise CorruptCheckpointError(f"{self.url(path)} is malformed: {problem}.")
         return index
@@ -67,6 +69,8 @@ class StoredCheckpoint:
     def part(self, writer: int) -> Part:
         path = part_name(writer, self.manifest.save_id)
         part = self._document(path, Part)
+        if (slim := self.manifest.slim) is not None:
+            part.files = [file for file in part.files if file.path.partition("/")[0] in slim]
         seen = set()
         for file in part.files:
             listed = None if file.path in seen else self.files.get(file.path)

@@ -73,10 +73,17 @@ class Selection:
         committed = [each for each in later if each.condition is Condition.COMMITTED]
         if superseded := [each for each in committed if timeline.is_superseded(each)]:
             signs.append(f"A rollback has superseded {name_steps(superseded)}.")
-        if older := [each for each in timeline.live if each.step > step]:
+        if slim := [each for each in timeline.live if each.slim and each.sequence > sequence]:
+            signs.append(f"It passes over {name_steps(slim)}, from which slim_to has dropped items.")
+        if older := [each for each in timeline.live if each.step > step and each not in slim]:
             signs.append(f"It was saved after {name_steps(older)}, which load() can still take.")
         seen = self._history.last_seen
-        if seen and seen.sequence > sequence and all(each.url != seen.url for each in timeline.damaged):
+        if (
+            seen
+            and seen.sequence > sequence
+            and not seen.slim
+            and all(each.url != seen.url for each in timeline.damaged)
+        ):
             signs.append(f"Step {seen.step} was at {seen.url}, and has gone from there.")
         if signs:
             logger.warning(
@@ -113,7 +120,7 @@ class Selection:
             timeline = history.timeline()
             chosen = timeline.select(which, self._retention, history.root.url())
             copies = [each for each in reversed(timeline.loadable) if each.save_id == chosen.save_id]
-            for entry in copies:
+            for entry in sorted(copies, key=lambda each: each.slim is not None):
                 if (fresh := history.recheck(entry)).condition is Condition.COMMITTED:
                     yield fresh
             for entry in copies:
@@ -131,16 +138,18 @@ class Selection:
                 if entry.url not in reported:
                     reported.add(entry.url)
                     logger.warning("passing over step %d, which is damaged: %s", entry.step, entry.problem)
-            if not timeline.loadable:
+            if not (whole := [each for each in timeline.loadable if not each.slim]):
                 break
-            if (fresh := history.recheck(timeline.loadable[-1])).condition is Condition.COMMITTED:
+            if (fresh := history.recheck(whole[-1])).condition is Condition.COMMITTED and not fresh.slim:
                 yield fresh
                 fresh = history.recheck(fresh)  # what seemed to be damage may have been pruning
-            if fresh.condition is Condition.INCOMPLETE:
-                self._survey()  # a running job has pruned it, and so has committed a newer one
+            if fresh.condition is Condition.INCOMPLETE or fresh.slim:
+                self._survey()  # a running job has pruned or slimmed it, and so has committed a newer one
         self._require_mirror(timeline)
         if timeline.newest_sequence or not all(each.is_file for each in timeline.damaged):
             problems = "".join(f"\n  step {each.step}: {each.problem}" for each in timeline.damaged[-10:])
+            for each in timeline.live[-10:]:
+                problems += f"\n  step {each.step}: it is slim; load({each.step}, only={each.slim}) works."
             raise CorruptCheckpointError(
                 f"{history.root.url()} holds checkpoints, but none that can be resumed.{problems}\n"
                 "Restore one from a copy, or use another root to start again."
@@ -148,7 +157,7 @@ class Selection:
         self._mention_later(timeline, None)
 
     def _require_mirror(self, timeline: Timeline) -> None:
-        if self._outage is not None and not timeline.live:
+        if self._outage is not None and all(each.slim for each in timeline.live):
             raise StorageError(
                 f"{self._history.root.url()} has no good checkpoint, and the mirror, which may have one, "
                 f"cannot be reached: {self._outage}\nTry again once it is back."

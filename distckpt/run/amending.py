@@ -38,12 +38,16 @@ def amend(entry: Entry, kind: Kind, data: bytes = b"") -> Entry:
             f"{entry.url} has just been pruned. To keep checkpoints until they are evaluated, take them "
             "from a watch of the root."
         )
+    if kind == "pin" and now.slim != entry.slim:
+        raise CheckpointError(
+            f"{entry.url} has just been slimmed to {now.slim}. What is left of it is pinned."
+        )
     if _is_marked(now):
         marks = [info for path, info in storage.walk(now.name).items() if path.startswith(DELETING)]
         if any(time.time() - (each.modified or time.time()) < _DELETER_IS_DEAD_AFTER for each in marks):
             raise CheckpointError(
-                f"a job has begun to prune {entry.url}, so this may have come too late. "
-                "If the checkpoint is still there in ten minutes, it was in time."
+                f"a job has begun to prune or slim {entry.url}, so this may have come too late. "
+                "If the checkpoint is unchanged in ten minutes, it was in time."
             )
     return now
 

@@ -45,7 +45,8 @@ def read_amendments(
 ) -> Amendments:
     """Those among `files`. Without a manifest to give the `save_id`, all of them count."""
     matches = sorted(filter(None, map(AMENDMENT.fullmatch, files)), key=lambda match: match["order"])
-    pinned, unreadable, metrics = False, set(), {}
+    pinned, unreadable = False, set()
+    metrics: dict[str, float] = {}
     for match in matches:
         if save_id not in (None, match["id"]):
             continue

@@ -104,6 +104,11 @@ class Entry:
         return self.manifest.health if self.manifest else None
 
     @property
+    def slim(self) -> list[str] | None:
+        """The only items that it still has, if it has been slimmed."""
+        return self.manifest.slim if self.manifest else None
+
+    @property
     def url(self) -> str:
         return self.storage.url(self.name)
 
@@ -346,7 +351,7 @@ class Catalog:
 
     def judged(self, entry: Entry) -> Entry:
         """The entry, as damaged if it has failed a checksum."""
-        problem = self.failed_checksums.get(f"{entry.name}/{entry.save_id}")
+        problem = self.failed_checksums.get(f"{entry.name}/{entry.save_id}/{entry.slim}")
         return entry.damaged(problem) if problem and entry.condition is Condition.COMMITTED else entry
 
     def put(self, entry: Entry) -> None:
@@ -366,7 +371,7 @@ class Catalog:
 
     def mark_damaged(self, entry: Entry, problem: str) -> None:
         """Remember damage that a listing does not show."""
-        self.failed_checksums[f"{entry.name}/{entry.save_id}"] = problem
+        self.failed_checksums[f"{entry.name}/{entry.save_id}/{entry.slim}"] = problem
         self.put(entry.damaged(problem))
 
     def unsettled(self) -> list[Entry]:
@@ -384,7 +389,7 @@ class Catalog:
 
 
 def _state(entry: Entry) -> object:
-    return entry.condition, entry.save_id, entry.amendments
+    return entry.condition, entry.save_id, entry.amendments, entry.slim
 
 
 def _step_names(listing: Listing) -> set[str]:
@@ -418,6 +423,7 @@ def require_root(storage: Storage) -> None:
 
 
 def was_pruned(entry: Entry) -> bool:
-    """Whether what looked like damage was a running job removing the checkpoint."""
+    """Whether what looked like damage was a running job removing or slimming the checkpoint."""
     now = examine(entry.storage, entry.name)
-    return now.condition is Condition.INCOMPLETE or now.save_id not in ("", entry.save_id)
+    slimmed = now.slim is not None and entry.slim is None
+    return now.condition is Condition.INCOMPLETE or now.save_id not in ("", entry.save_id) or slimmed

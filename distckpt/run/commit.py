@@ -165,7 +165,7 @@ def sweep(storage: Storage, name: str) -> bool:
     claims = []
     if markers and not any(marker.startswith(DELETING) for marker in markers):
         with suppress(StorageFullError):  # out of inodes: sweeping is what makes room
-            claims.append(join(name, _mark_for_deletion(storage, name)))
+            claims.append(join(name, mark_for_deletion(storage, name)))
     if examine(storage, name).condition is not Condition.INCOMPLETE:
         storage.remove(claims)
         return False
@@ -187,7 +187,7 @@ def delete(storage: Storage, name: str, is_wanted: Callable[[], bool] = lambda: 
     files = set(storage.walk(name))
     if MANIFEST in files:
         has_mark = any(marker.startswith(DELETING) for marker in markers_in(files))
-        marks = [] if has_mark else [_mark_for_deletion(storage, name)]
+        marks = [] if has_mark else [mark_for_deletion(storage, name)]
         if is_wanted():
             storage.remove([join(name, mark) for mark in marks])
             return False
@@ -196,7 +196,19 @@ def delete(storage: Storage, name: str, is_wanted: Callable[[], bool] = lambda: 
     return True
 
 
-def _mark_for_deletion(storage: Storage, name: str) -> str:
+def drop_unlisted(storage: Storage, name: str, manifest: Manifest) -> None:
+    """Remove the data files that a slim checkpoint's manifest no longer lists."""
+    storage.sync_directory(name)  # whoever published it may have been killed before it could
+    listed = {file.path for file in manifest.files}
+    ending = f"-{manifest.save_id}.safetensors"
+    unlisted = [path for path in storage.walk(name) if path.endswith(ending) and path not in listed]
+    storage.remove([join(name, path) for path in unlisted])
+    for folder in set(storage.listing(name).directories) - set(manifest.slim or ()):
+        storage.remove_directory(join(name, folder))
+    storage.sync_directory(name)
+
+
+def mark_for_deletion(storage: Storage, name: str) -> str:
     marker = DELETING + secrets.token_hex(8)
     storage.write(join(name, marker), list, 0)  # empty, so that a full disk takes it
     return marker
@@ -210,7 +222,7 @@ def _delete_files(storage: Storage, name: str, files: Collection[str]) -> None:
     markers = markers_in(files)
     data = [join(name, path) for path in files if path != MANIFEST and path not in markers]
     if not markers and files:
-        markers = [_mark_for_deletion(storage, name)]
+        markers = [mark_for_deletion(storage, name)]
     if MANIFEST in files:
         storage.sync_directory(name)
         storage.remove([join(name, MANIFEST)])

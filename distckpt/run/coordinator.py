@@ -26,7 +26,7 @@ from distckpt.errors import (
 )
 from distckpt.format.manifest import FileEntry, Format, Health, Manifest, Version, storable_metrics
 from distckpt.format.stored import StoredCheckpoint
-from distckpt.run import messages, pruning
+from distckpt.run import messages, pruning, slimming
 from distckpt.run.catalog import Condition, Entry
 from distckpt.run.commit import Draft
 from distckpt.run.history import History, Lineage, Timeline, merged
@@ -270,6 +270,11 @@ class Coordinator:
                 catalog, plan.doomed, self._mirror.claim if self._mirror else lambda _: True
             )
             self._pruning_unfinished = len(removed) < len(plan.doomed)
+            if (items := self.retention.slim_to) and (
+                due := slimming.due(catalog, self.retention, self.history.local)
+            ):
+                self._refresh_alone()
+                slimming.slim_all(catalog, due, items)
             pruning.clear_markers(catalog, self.history.local().live)
             with suppress(StorageError):
                 probes = [name for name in self._old_probes if name in catalog.files]
@@ -321,8 +326,7 @@ class Coordinator:
 
     def _intact(self) -> int | None:
         """The step that `resume` would take."""
-        live = self.history.timeline().live
-        return live[-1].step if live else None
+        return next((each.step for each in reversed(self.history.timeline().loadable) if not each.slim), None)
 
     @contextmanager
     def _saying_what_is_safe(

@@ -9,7 +9,7 @@ from distckpt.errors import StorageError
 from distckpt.format.manifest import join
 from distckpt.run.amendments import AMENDMENT, NOTICE
 from distckpt.run.catalog import UNKNOWN_SEQUENCE, Catalog, Condition, Entry, held_from
-from distckpt.run.commit import delete, sweep
+from distckpt.run.commit import delete, drop_unlisted, sweep
 from distckpt.run.history import Timeline, merged
 from distckpt.run.holds import HOLD, is_live
 from distckpt.run.retention import Retention, newest_healthy
@@ -121,7 +121,7 @@ def remove(
 ) -> list[Entry]:
     """Delete each entry that `claim` grants, and return those now gone. A failure only warns."""
     removed = []
-    for entry, is_stuck in _stuck_last(catalog, entries):
+    for entry, is_stuck in stuck_last(catalog, entries):
         if not claim(entry):
             continue
         catalog.forget(entry.name)  # whatever is left of it, the next refresh looks afresh
@@ -130,7 +130,7 @@ def remove(
             if entry.condition is Condition.INCOMPLETE:
                 if not sweep(catalog.storage, entry.name):
                     continue
-            elif not delete(catalog.storage, entry.name, partial(_is_wanted, entry)):
+            elif not delete(catalog.storage, entry.name, partial(is_wanted, entry)):
                 del catalog.removals[entry.name]
                 catalog.recheck([entry.name])
                 continue
@@ -144,7 +144,7 @@ def remove(
     return removed
 
 
-def _is_wanted(entry: Entry) -> bool:
+def is_wanted(entry: Entry) -> bool:
     """Whether a pin, a metric or a watcher has come since the plan was made."""
     storage = entry.storage
     if set(filter(AMENDMENT.fullmatch, storage.listing(entry.name).files)) - entry.amendments.files:
@@ -152,7 +152,7 @@ def _is_wanted(entry: Entry) -> bool:
     return entry.condition is Condition.COMMITTED and entry.sequence >= held_from(storage.listing().files)
 
 
-def _stuck_last(catalog: Catalog, entries: Iterable[Entry]) -> list[tuple[Entry, bool]]:
+def stuck_last(catalog: Catalog, entries: Iterable[Entry]) -> list[tuple[Entry, bool]]:
     """Each with whether it is stuck. Those take turns to come first among them, and callers stop at the
     first that stays, so that a save's requests do not grow with what cannot be deleted.
     """
@@ -168,11 +168,13 @@ def stale_files(catalog: Catalog) -> list[str]:
 
 
 def clear_markers(catalog: Catalog, staying: Sequence[Entry]) -> None:
-    """Remove the marker from committed directories whose writer stopped just before it could."""
+    """Remove the marker from committed directories whose writer stopped before it could."""
     committed = (each for each in catalog.unsettled() if each.condition is Condition.COMMITTED)
-    for entry, is_stuck in _stuck_last(catalog, set(committed).intersection(staying)):
+    for entry, is_stuck in stuck_last(catalog, set(committed).intersection(staying)):
         catalog.note_removal(entry.name)
         try:
+            if entry.manifest and entry.slim:
+                drop_unlisted(catalog.storage, entry.name, entry.manifest)
             catalog.storage.remove([join(entry.name, marker) for marker in entry.markers])
         except StorageError as error:
             logger.warning("a marker stays in %s, which is whole all the same: %s", entry.url, error)

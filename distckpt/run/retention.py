@@ -40,9 +40,16 @@ class Retention(Rules):
 
     def contenders(self, checkpoints: Sequence[C]) -> list[C]:
         """Those that stay by displacing others: the last, the best, and the ways back from a divergence."""
-        best = self.ranked(checkpoints)[: self.keep_best] if self.keep_best else []
-        ways_back = (each for each in (newest_finite(checkpoints), newest_healthy(checkpoints)) if each)
-        return [*checkpoints[-(self.keep_last or 1) :], *best, *ways_back]
+        return [*checkpoints[-1:], *self.resumable(checkpoints), *self.best(checkpoints)]
+
+    def best(self, checkpoints: Sequence[C]) -> list[C]:
+        return self.ranked(checkpoints)[: self.keep_best] if self.keep_best else []
+
+    def resumable(self, checkpoints: Sequence[C]) -> list[C]:
+        """Those that stay whole. Slim ones take none of their places."""
+        whole = [each for each in checkpoints if not getattr(each, "slim", None)]
+        ways_back = (each for each in (newest_finite(whole), newest_healthy(checkpoints)) if each)
+        return [*whole[-(self.keep_last or 1) :], *ways_back]
 
     def expired(self, checkpoints: Sequence[C]) -> list[C]:
         """Those that no rule keeps."""
@@ -64,8 +71,11 @@ def newest_finite(checkpoints: Sequence[C]) -> C | None:
 
 
 def newest_healthy(checkpoints: Sequence[C]) -> C | None:
+    """Of those that are whole."""
     judged = zip(reversed(checkpoints), reversed(health_of(checkpoints)), strict=True)
-    return next((each for each, health in judged if not health.problem), None)
+    return next(
+        (each for each, health in judged if not health.problem and not getattr(each, "slim", None)), None
+    )
 
 
 def health_of(checkpoints: Sequence[Scored]) -> list[Health]:

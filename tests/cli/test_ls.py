@@ -35,6 +35,7 @@ def test_ls_json_has_the_documented_shape(cli, tmp_path):
                 "latest": True,
                 "best": False,
                 "pinned": False,
+                "slim": None,
             }
         ],
     }

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from distckpt.errors import CorruptCheckpointError, StepConflictError, StorageError
 from distckpt.format.manifest import LARGEST_MANIFEST, join
 from distckpt.format.stored import StoredCheckpoint
-from distckpt.run import pruning
+from distckpt.run import pruning, slimming
 from distckpt.run.amending import put
-from distckpt.run.catalog import Catalog, Condition, Entry
+from distckpt.run.catalog import Catalog, Condition, Entry, examine
 from distckpt.run.commit import ONE_JOB, Draft
 from distckpt.run.history import Timeline
 from distckpt.run.mirror.copying import copy_checkpoint
@@ -115,10 +115,12 @@ class MirrorContents:
                 StoredCheckpoint(self._root, entry.name, entry.manifest), draft, progress
             )
         except CorruptCheckpointError as error:
-            if not self._root.walk(entry.name):
-                return  # it has been taken away, and is copied if it comes back
-            self.unfit[entry.save_id] = str(error)
-            logger.warning("step %d is damaged, and is not mirrored: %s", entry.step, error)
+            now = examine(self._root, entry.name)
+            if now.save_id == entry.save_id and now.slim != entry.slim:
+                self.fetch(now, goal, progress)
+            elif now.condition is not Condition.INCOMPLETE:  # else it is away, and is copied if it comes back
+                self.unfit[entry.save_id] = str(error)
+                logger.warning("step %d is damaged, and is not mirrored: %s", entry.step, error)
         else:
             catalog.put(arrived)
             self._arrived[entry.step] = arrived
@@ -133,7 +135,11 @@ class MirrorContents:
             catalog, self._retention, lambda: self._timeline(goal), saved=self._arrived.values()
         )
         pruning.remove(catalog, plan.doomed)
-        pruning.clear_markers(catalog, plan.kept)
+        if items := self._retention.slim_to:
+            slimming.slim_all(
+                catalog, slimming.due(catalog, self._retention, lambda: self._timeline(goal)), items
+            )
+        pruning.clear_markers(catalog, self._timeline(goal).live)
         with suppress(StorageError):
             catalog.storage.remove(pruning.stale_files(catalog))
 
