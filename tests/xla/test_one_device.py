@@ -1,10 +1,14 @@
 """One XLA device, as in Colab."""
 
+import threading
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import distckpt
+from distckpt.saving.staging import Stage
+from tests.core.test_coordination import on_data_writes
 from tests.support.ranks import run_alone
 from tests.xla import training
 from tests.xla.training import STEPS, assert_same, build, contents, train, train_step
@@ -120,3 +124,22 @@ def test_save_file_writes_cpu_tensors(xla, tmp_path):
     assert_same(dict(torch.load(tmp_path / "weights.pt")), weights)
     stored = load_file(tmp_path / "weights.safetensors")
     assert_same(stored | {"second.weight": stored["first.weight"]}, weights)
+
+
+def save_while_changing(root):
+    staged, copy, gate = [], Stage.copy, threading.Event()
+    Stage.copy = lambda self, tensors: staged.extend(each.shape for each in tensors) or copy(self, tensors)
+    on_data_writes(pytest.MonkeyPatch(), root, gate.wait)
+    host = torch.ones(7, 3)
+    values = {"uploaded": host.to("xla"), "computed": torch.ones(7, 5, device="xla"), "host": host}
+    with distckpt.CheckpointManager(root, {"values": values}, async_save=True) as manager:
+        manager.save(1)
+        for tensor in values.values():
+            tensor.add_(1).cpu()
+        gate.set()
+    return [tuple(shape) for shape in staged if len(shape) == 2]
+
+
+def test_an_async_save_does_not_copy_the_host_copies_again(xla, tmp_path):
+    assert xla.alone(save_while_changing, tmp_path) == [(7, 3)]
+    assert [each.unique().tolist() for each in distckpt.read(tmp_path)["values"].values()] == [[1]] * 3
