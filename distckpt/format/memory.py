@@ -39,11 +39,13 @@ def require_memory(tensor: torch.Tensor) -> None:
         raise unusable(
             "is on the meta device and has no memory.", "Call to_empty(device=...) on its module first."
         )
-    if getattr(tensor, "is_xla", False) or not (count := tensor.numel()):
+    if getattr(tensor, "is_xla", False) or not (needed := tensor.nbytes):
         return
     if not tensor.is_contiguous():
-        count = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (int(tensor.storage_offset()) + count) * tensor.element_size()
+        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        needed = (last + 1) * tensor.itemsize
+    if offset := tensor.storage_offset():
+        needed += int(offset) * tensor.itemsize
     if (held := tensor.untyped_storage().nbytes()) < needed:
         raise unusable(
             f"needs {needed} bytes and its storage has {held}: it is a view of memory that was freed, as "

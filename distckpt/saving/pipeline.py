@@ -68,7 +68,7 @@ class SaveRequest:
 
 @dataclass(frozen=True)
 class Collected:
-    """One rank's part of a save. After a copy to the stage, it no longer refers to live memory."""
+    """One rank's part of a save. After a copy to the stage, it no longer reads live memory."""
 
     step: int
     reuse_unchanged: bool
@@ -149,7 +149,7 @@ def collect(
     share = share_of(snapshot, values, plan, differing)
     if stage is not None:
         with ranks.together("copying state", not_saved):
-            share = share.with_tensors(stage.copy(share.tensors()))
+            share.copies.extend(stage.copy(share.tensors()))
     return Collected(
         request.step,
         request.reuse_unchanged,
@@ -224,6 +224,7 @@ def _agree(plan: Plan | None, offers: list[_Offer]) -> _Agreed:
 def _assign(ranks: Ranks, run: Run, save: Collected) -> _Assigned:
     """Compare what may differ between ranks, give every piece a writer, and create the directory."""
     with ranks.together("comparing state", save.not_saved):
+        save.share.adopt_copies()
         contents = compare(ranks, save.share, save.plan)
         if contents and contents.ownership.added_bytes:
             replicas.warn_once(contents.ownership, save.plan, save.step)

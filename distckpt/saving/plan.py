@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 
@@ -82,33 +82,28 @@ class Share:
     values: dict[str, bytes]
     differing: Collection[Key]
     """Replicas that the plan shares out, and that this save has to compare."""
+    copies: list[torch.Tensor] = field(default_factory=list)
+    """For an async save, a copy of each of `tensors()`, until `adopt_copies`."""
 
     def tensors(self) -> list[torch.Tensor]:
         """The memory that training may change."""
         every = chain(self.owned.values(), *(flat.values() for flat in self.compared.values()))
         return [piece.data for shards in every if not shards.copied for piece in shards.pieces]
 
-    def with_tensors(self, tensors: Iterable[torch.Tensor]) -> Share:
-        """The same, with other memory: a tensor for each of `tensors()`."""
-        copies, changed = iter(tensors), msgspec.structs.replace
-
-        def moved(flat: dict[str, Shards]) -> dict[str, Shards]:
-            return {
-                key: each
-                if each.copied
-                else changed(each, pieces=[Piece(at, next(copies)) for at, _ in each.pieces])
-                for key, each in flat.items()
-            }
-
-        owned = moved(self.owned)
-        return replace(
-            self, owned=owned, compared={item: moved(flat) for item, flat in self.compared.items()}
-        )
+    def adopt_copies(self) -> None:
+        """Put the copies in the place of the live memory. Training need not wait for that."""
+        copies = iter(self.copies)
+        for flat in (self.owned, *self.compared.values()) if self.copies else ():
+            for key, each in flat.items():
+                if not each.copied:
+                    pieces = [Piece(at, next(copies)) for at, _ in each.pieces]
+                    flat[key] = msgspec.structs.replace(each, pieces=pieces)
+        self.copies.clear()
 
     def clear(self) -> None:
         """Let go of the tensors, once they are written."""
-        self.owned.clear()
-        self.compared.clear()
+        for held in (self.owned, self.compared, self.copies):
+            held.clear()
 
     def assigned(self, assignments: Iterable[WriteAssignment]) -> dict[str, Shards]:
         """All that this rank writes, given its assignments among the compared tensors."""

@@ -136,10 +136,11 @@ def on_xla(tensor: Any) -> bool:
 
 def resolved(shards: Shards) -> Shards:
     """The same, with pieces whose memory holds their values."""
-    if not any(data.is_conj() or data.is_neg() for _, data in shards.pieces):
-        return shards
-    pieces = [Piece(offsets, data.resolve_conj().resolve_neg()) for offsets, data in shards.pieces]
-    return msgspec.structs.replace(shards, pieces=pieces)
+    for _, data in shards.pieces:
+        if data.is_conj() or data.is_neg():
+            pieces = [Piece(at, each.resolve_conj().resolve_neg()) for at, each in shards.pieces]
+            return msgspec.structs.replace(shards, pieces=pieces)
+    return shards
 
 
 def synchronize(tensors: Sequence[torch.Tensor]) -> None:
