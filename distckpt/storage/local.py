@@ -228,8 +228,11 @@ class LocalStorage(RetryingStorage):
     def remove(self, paths: Sequence[str]) -> None:
         def attempt(path: str) -> None:
             if not self._behind_link(path):
-                with ignoring({errno.EBUSY} if is_held_open(path) else set()):
+                try:
                     self._unlink(self.url(path))
+                except OSError as error:
+                    if error.errno != errno.EBUSY or not is_held_open(path):
+                        raise
 
         for path in paths:
             self._run("remove", path, partial(attempt, path))
