@@ -6,7 +6,7 @@ from tests.faults.histories.driver import soak
 
 
 def test_runs_lose_nothing_to_kills_purges_and_lost_storage(tmp_path):
-    counts = soak(tmp_path.resolve(), kills=40, seed=0)
+    counts = soak(tmp_path.resolve(), kills=40, seed=4)
     assert counts["kills"] == 40 and counts["commits"] > 40 and counts["resumes checked"] > 20
 
 

@@ -52,16 +52,21 @@ def _run(world, counts, kills):
         (event,) = dice.choices(list(BETWEEN_LIVES), list(BETWEEN_LIVES.values()))
         counts.update(event(world, dice))
         # Without a mirror, nothing orders a job after checkpoints that it has never seen.
-        if not world.plan.mirrored or not world.visible(*world.places):
+        if not world.plan.mirrored or not world.resumable(model, *world.places):
             for place in world.places:
                 world.put_back(place)
-        mirror_is_down = world.plan.mirrored and bool(world.visible(world.root)) and dice.random() < 0.15
+        if model.saves and not world.resumable(model, *world.places):
+            break  # only slim ones are left
+        mirror_is_down = (
+            world.plan.mirrored and bool(world.resumable(model, world.root)) and dice.random() < 0.15
+        )
         before, ranks = ranks, dice.choice([ranks] * 4 + [1, 2, 3])
         counts.update({"lives": 1, "lives with the mirror down": mirror_is_down, "resizes": ranks != before})
         _life(world, model, f"{world.plan.seed}-{number}", ranks, mirror_is_down, not last, counts)
         if last:
             break
-    for place in world.places:
+    counts["runs that slim"] += bool(world.plan.keep["slim_to"])
+    for place in world.places if world.resumable(model, *world.places) else ():
         for directory in place.glob("step-*"):
             world.purge(directory)
     mirror = world.mirror if world.plan.mirrored else None
@@ -74,7 +79,7 @@ def _run(world, counts, kills):
 
 def _life(world, model, seed, ranks, mirror_is_down, mortal, counts):
     had = {place: world.holdings(place) for place in world.places}
-    newest = max(world.visible(*world.places[: 2 - mirror_is_down]), default=0)
+    newest = world.resumable(model, *world.places[: 2 - mirror_is_down])
     world.journal.write_text("")
     is_watched = random.Random(f"{seed} watch").random() < 0.1
     counts["lives with a watcher"] += is_watched

@@ -16,6 +16,7 @@ class Plan:
     def draw(cls, seed):
         dice = random.Random(seed)
         counts = {"keep_last": [None, 1, 1, 2], "keep_best": [None, 1, 2], "keep_every": [None, None, 7]}
+        counts["slim_to"] = [None, None, ("model", "tag")]
         return cls(seed, dice.random() < 0.6, {name: dice.choice(each) for name, each in counts.items()})
 
     def metrics(self, step):
@@ -44,6 +45,8 @@ class Model:
     """In the root."""
     may_go: set = field(default_factory=set)
     """The versions that retention has let go of."""
+    may_shrink: set = field(default_factory=set)
+    """Those that have been kept only as the best or as milestones, if at all."""
 
     def ancestry(self, version):
         """Oldest first. What a rollback has left behind is not in it, and so never comes to `may_go`."""
@@ -61,22 +64,25 @@ class Model:
             self.spared.update(
                 [each.version for each in self.ancestry(loaded) if each.step == save.step][-1:]
             )
-        self.may_go |= {each.version for each in line} - self.kept(line) - self.spared
+        versions, (whole, lasting) = {each.version for each in line} - self.spared, self.kept(line)
+        self.may_go |= versions - whole - lasting
+        self.may_shrink |= versions - whole
+
+    def resumable(self, versions, whole):
+        """The newest of the `whole` ones that no later one among `versions` has left behind, or 0."""
+        newest = {each.version for each in self.ancestry(max(versions, default=0))}
+        return max(newest & whole, default=0)
 
     def kept(self, line):
         plan, newest = self.plan, {each.step: each for each in line}
         line = [each for each in line if newest[each.step] is each]
         last, best, every = (plan.keep[name] for name in ("keep_last", "keep_best", "keep_every"))
-        if last or best or every:
-            scored = [each for each in line if plan.metrics(each.step)]
-            line = [
-                *line[-(last or 1) :],
-                *sorted(scored, key=lambda each: plan.metrics(each.step)["loss"])[: best or 0],
-                *(each for each in line if every and each.step % every == 0),
-                *scored[-1:],
-                *[each for each in line if not plan.diverged(each.step)][-1:],
-            ]
-        return {each.version for each in line}
+        scored = [each for each in line if plan.metrics(each.step)]
+        healthy = [each for each in line if not plan.diverged(each.step)]
+        whole = [*line[-(last or 1) :], *scored[-1:], *healthy[-1:]] if last or best or every else line
+        lasting = sorted(scored, key=lambda each: plan.metrics(each.step)["loss"])[: best or 0]
+        lasting += [each for each in line if every and each.step % every == 0]
+        return {each.version for each in whole}, {each.version for each in lasting}
 
     def require_kept(self, place, had, has, held):
         lost = had - has - (self.may_go - held)

@@ -42,6 +42,13 @@ class World:
     def visible(self, *places):
         return set(self.whole_in(*places).values())
 
+    def resumable(self, model, *places):
+        found = self.whole_in(*places)
+        slim = {path for path in found if json.loads((path / "manifest.json").read_text())["slim"]}
+        too_early = {found[path] for path in slim} - model.may_shrink
+        assert not too_early, f"versions {too_early} were slimmed"
+        return model.resumable(found.values(), {found[path] for path in found.keys() - slim})
+
     def holdings(self, place):
         """With those that have been moved away."""
         return self.visible(place, *self.storage.glob(f"away-{place.name}-*"))
