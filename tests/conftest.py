@@ -9,6 +9,7 @@ os.environ.update(
     USE_TORCH_XLA="0",  # else accelerate switches to XLA wherever it is installed
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",  # TRL reports each trainer that is built
     TOKENIZERS_PARALLELISM="false",
 )
 
