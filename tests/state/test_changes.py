@@ -293,3 +293,20 @@ def test_a_tensor_that_no_checkpoint_holds_is_refused_by_name_until_it_has_a_val
     model.a.table = torch.arange(3)
     load(tmp_path, {"model": model})
     assert torch.equal(model.a.weight, make().a.weight)
+
+
+def test_a_trainable_checkpoint_finds_its_base_under_the_new_names(tmp_path):
+    def tuned(seed):
+        seed_all(seed)
+        model = layers(base=3, head=2)
+        model.base.requires_grad_(False)
+        return model
+
+    old = tuned(0)
+    with CheckpointManager(tmp_path, {"model": distckpt.Trainable(old)}) as manager:
+        nn.init.ones_(old.head.weight)
+        manager.save(1)
+    with pytest.raises(StateMismatchError, match=r"other base weights.*net\.base"):
+        load(tmp_path, {"model": layers(net=tuned(1))}, rename={"": "net."})
+    load(tmp_path, {"model": (new := layers(net=tuned(0)))}, rename={"": "net."})
+    assert_same(list(new.parameters()), list(old.parameters()))
