@@ -59,7 +59,7 @@ def _torch_group(process_group: dist.ProcessGroup | None) -> Group:
 def _store_of(group: Any) -> Any:
     """A group that is written in Python, as XLA's is, has its store only in torch's own table."""
     store = base = group.get_group_store() or dist.distributed_c10d._get_process_group_store(group)
-    while isinstance(base, dist.PrefixStore):
+    while isinstance(base, dist.PrefixStore):  # type: ignore[attr-defined]
         base = base.underlying_store
     if base is None or type(base).__name__ in _PLACEHOLDERS:
         raise CheckpointError(

@@ -74,7 +74,7 @@ class Ranks:
         self._next_beat = 0.0
         self.storage_threads = StorageThreads(timeout)
         self._activity = Activity()
-        self._heartbeat = self.link and Ticker(self._show_life, timeout / 8, "distckpt-heartbeat")
+        self._heartbeat = Ticker(self._show_life, timeout / 8, "distckpt-heartbeat") if self.link else None
 
     def bounded(self, storage: Storage, progress: Callable[[], None] | None = None) -> Storage:
         """The storage under this channel's `timeout`. What it gets done counts as this rank's progress."""
