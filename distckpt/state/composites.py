@@ -26,6 +26,9 @@ SPARSE_PARTS = {
     **dict.fromkeys(("sparse_csc", "sparse_bsc"), ("ccol_indices", "row_indices", "values")),
 }
 
+_LEAST_QUANTIZED = 4096
+"""torchao's low-bit optimizers choose for each shard by its size, and leave smaller ones as they are."""
+
 _TRAINING = "torchao.prototype.quantized_training"
 _WRAPPED_WEIGHTS = {
     "torchao.float8.fsdp_utils.WeightWithDynamicFloat8CastTensor": "_tensor",
@@ -93,12 +96,20 @@ class Splitter(NamedTuple):
 
 
 def mixed_shards(optimizer: object, locator: Locator) -> Callable[[torch.Tensor], bool]:
-    """Tells the state that is plain on this rank and may not be on another.
+    """Tells the state that is plain on this rank and may not be on another."""
+    low_bit = _is_low_bit(optimizer)
+    return lambda tensor: low_bit and locator.is_dtensor(tensor) and _is_uneven(tensor, _LEAST_QUANTIZED)
 
-    torchao's low-bit optimizers choose for each shard by its size, and leave those of under 4096 elements.
-    """
-    low_bit = isinstance(optimizer, torch_private.imported("torchao.optim.adam", "_AdamBase"))
-    return lambda tensor: low_bit and locator.is_dtensor(tensor) and _is_uneven(tensor, 4096)
+
+def has_mixed_runs(optimizer: object, member: torch_private.FlatMember) -> bool:
+    """The same for the state of a parameter that FSDP1 has cut up, under `use_orig_params`."""
+    size = math.prod(member.shape)
+    is_cut = member.original is not None and member.length < size
+    return is_cut and size >= _LEAST_QUANTIZED and _is_low_bit(optimizer)
+
+
+def _is_low_bit(optimizer: object) -> bool:
+    return isinstance(optimizer, torch_private.imported("torchao.optim.adam", "_AdamBase"))
 
 
 def is_empty(context: Any) -> bool:

@@ -138,6 +138,14 @@ def test_an_item_keeps_its_own_object(tmp_path):
     assert (notes, config) == ({"copy": {"n": 1}}, {"n": 2})
 
 
+def test_one_object_cannot_be_two_items_that_were_saved_apart(tmp_path):
+    save(tmp_path, saved := {"a": {"n": 1}, "b": {"n": 2}})
+    with pytest.raises(distckpt.StateMismatchError, match=r"'a', 'b'.*each its own"):
+        load(tmp_path, {"a": (shared := {}), "b": shared})
+    load(tmp_path, fresh := {"a": {}, "b": {}})
+    assert fresh == saved
+
+
 @pytest.mark.parametrize("parted", [False, True])
 def test_views_of_one_memory_are_filled_only_if_they_agree(tmp_path, parted):
     def views(memory):

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import enum
+import functools
 import json
 import logging
 import random
@@ -282,6 +283,31 @@ def test_a_generator_with_another_algorithm_is_replaced_or_as_an_item_refused(tm
     }
     assert load(tmp_path, fresh, strict=False).mismatched == ("item",)
     assert fresh["notes"]["it"].random() == np.random.default_rng(1).random()
+
+
+def test_a_generator_for_a_device_that_is_not_here_can_be_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("distckpt.format.values.generators.state_of", lambda _: ["hpu:99", b"state"])
+    save(tmp_path, {"noise": {"it": torch.Generator()}, "notes": {"n": 1}})
+    with pytest.raises(StateMismatchError, match=r"hpu:99.*only="):
+        load(tmp_path, fresh := {"noise": {}, "notes": {}})
+    load(tmp_path, fresh, only=["notes"])
+    assert fresh["notes"] == {"n": 1} and distckpt.read(tmp_path)["noise"] == {"it": ["hpu:99", b"state"]}
+
+
+def test_a_generic_dataclass_keeps_its_tensor_and_loses_what_it_had_cached(tmp_path):
+    @dataclasses.dataclass
+    class Sum(typing.Generic[typing.AnyStr]):
+        terms: torch.Tensor
+
+        @functools.cached_property
+        def total(self):
+            return self.terms.sum().item()
+
+    save(tmp_path, {"sum": Sum[str](torch.ones(3))})
+    fresh = Sum[str](terms := torch.zeros(3))
+    assert fresh.total == 0
+    load(tmp_path, {"sum": fresh})
+    assert fresh.total == 3 and fresh.terms is terms
 
 
 def mersenne(position):

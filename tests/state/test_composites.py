@@ -154,6 +154,33 @@ def test_sparse_buffers_that_differ_return_to_their_ranks_and_on_a_resize_are_th
     assert read() == saved[0]
 
 
+def test_the_remedies_for_a_weight_that_cannot_take_what_was_saved_work(tmp_path):
+    def model(weight):
+        return {"model": nn.ParameterDict({"it": nn.Parameter(weight, False)})}
+
+    def into_shards():
+        with pytest.raises(StateMismatchError, match="Load it before sharding"):
+            load(tmp_path / "packed", model(sharded(lambda rows: scaled(len(rows)))))
+
+    save(tmp_path / "dense", dense := model(torch.rand(6, 2)))
+    save(tmp_path / "packed", packed := model(scaled(6)))
+    with pytest.raises(StateMismatchError, match="before quantizing or converting"):
+        load(tmp_path / "dense", model(scaled(6)))
+    on(2, into_shards)
+    for name, saved, fresh in (("dense", dense, torch.rand(6, 2)), ("packed", packed, scaled(6))):
+        load(tmp_path / name, state := model(fresh))
+        assert bits(state) == bits(saved)
+
+
+def test_a_subclass_that_has_changed_is_no_damage(tmp_path, monkeypatch):
+    save(tmp_path, saved := {"notes": {"it": scaled()}})
+    with monkeypatch.context() as patch, pytest.raises(StateMismatchError, match="version of that class"):
+        patch.setattr(Scaled, "__tensor_unflatten__", lambda parts, *_: parts["renamed"])
+        load(tmp_path, {"notes": {"it": scaled()}})
+    load(tmp_path, fresh := {"notes": {"it": scaled()}})
+    assert bits(fresh) == bits(saved)
+
+
 def test_the_remedy_for_a_nested_tensor_works(tmp_path):
     ragged = torch.nested.nested_tensor([torch.rand(2), torch.rand(3)], layout=torch.jagged)
     with pytest.raises(UnsupportedValueError, match=r"'ragged'.*unbind"):
@@ -358,23 +385,28 @@ def test_low_bit_optimizers_resume(tmp_path, torchao, name, ranks, rows):
 
 @pytest.mark.parametrize("use_orig_params", [False, True])
 def test_a_low_bit_optimizer_resumes_under_fsdp1(tmp_path, torchao, use_orig_params):
+    """With `use_orig_params`, one rank's run of the weight has quantized state, and the other's has not."""
+
     def make(seed):
         seed_all(seed)
-        layer = nn.Linear(64, 128, bias=False)
+        layer = nn.Linear(63, 128)
         model = FullyShardedDataParallel(
             layer, device_id=torch.device("cpu"), use_orig_params=use_orig_params
         )
         rank_seed(seed)
         return {"model": model, "optimizer": torchao.optim.AdamW8bit(model.parameters())}
 
-    step = stepper(lambda: torch.randn(4, 64))
-    assert "OptimState" in repr(
-        check_resume(tmp_path, 2, make, step=step, observe=lambda it: bits(it["optimizer"]))
+    step = stepper(lambda: torch.randn(4, 63))
+    check_resume(tmp_path, 2, make, step=step, observe=lambda it: bits(it["optimizer"]))
+    assert (
+        type(distckpt.read(tmp_path)["optimizer"]["state"]["weight"]["exp_avg"]).__name__ == "OptimState8bit"
     )
 
 
-@pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"])
-def test_int8_weights_return(tmp_path, torchao, config):
+@pytest.mark.parametrize(
+    "config", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig", "Float8WeightOnlyConfig"]
+)
+def test_quantized_weights_return(tmp_path, torchao, config):
     def make():
         torchao.quantization.quantize_(
             model := nn.Sequential(nn.Linear(32, 8)), getattr(torchao.quantization, config)()
@@ -386,6 +418,14 @@ def test_int8_weights_return(tmp_path, torchao, config):
     load(tmp_path, {"model": fresh})
     other.load_state_dict(distckpt.read(tmp_path)["model"])
     assert bits(fresh) == bits(other) == bits(saved) and torch.equal(fresh(x), saved(x))
+
+
+def test_nf4_weights_return(tmp_path, torchao):
+    to_nf4 = pytest.importorskip("torchao.quantization.quantize_.workflows.nf4.nf4_tensor").to_nf4
+    saved, fresh = (nn.ParameterList([nn.Parameter(to_nf4(torch.rand(64, 256)), False)]) for _ in "ab")
+    save(tmp_path, {"model": saved})
+    load(tmp_path, {"model": fresh})
+    assert torch.equal(fresh[0].get_original_weight(), saved[0].get_original_weight())
 
 
 def test_int8_weights_train_on_under_fsdp2(tmp_path, torchao):

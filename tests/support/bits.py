@@ -32,5 +32,5 @@ def bits(value):
     return [
         str(value.dtype),
         list(value.shape),
-        bytes(value.contiguous().flatten().view(torch.uint8).tolist()),
+        bytes(value.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist()),
     ]

@@ -166,7 +166,7 @@ def lacking(cls: Any, record: Record) -> list[str]:
             if each.init and each.name not in (record.rest or ())
         ]
     else:
-        names = cls.model_fields if record.kind == PYDANTIC else getattr(cls, "_fields", ())
+        names = cls.model_fields if record.kind == PYDANTIC else list(getattr(cls, "_fields", ()))
     has_fields = record.kind in (DATACLASS, PYDANTIC, NAMED_TUPLE)
     return [name for name in names if has_fields and name not in record.data and name not in _unsaved(cls)]
 

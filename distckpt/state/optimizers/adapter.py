@@ -198,7 +198,8 @@ class OptimizerAdapter(Adapter):
                 if part.member is not None:
                     capture.forget_ties()  # a flat parameter's state is that of each of its members
                 key, count = STATE + part.name, len(tensors)
-                locate = partial(_locate, capture.locator, parameter, part)
+                is_own = part.member is not None and composites.has_mixed_runs(self.local, part.member)
+                locate = partial(_locate, capture.locator, parameter, Part(part.name) if is_own else part)
                 tree = capture.encode(states.get(id(parameter), {}), key, locate)
                 fields[key] = Field([group, _shape(parameter, part), tree], Sharing.COMPARED)
                 if not (is_lazy(parameter) or parameter.is_contiguous()):

@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 import torch
 
+from distckpt.errors import StateMismatchError
 from distckpt.format.values.types import MAX_DEPTH
 from distckpt.state import torch_private
 from distckpt.state.models import Models
@@ -136,6 +137,11 @@ class Updates:
             else:
                 fates = [all(_were_one(first, each) for each in claims) and self._write(claims)] * len(claims)
         elif item := next((each for each in claims if each in self._roots.values()), None):
+            names = [name for name, root in self._roots.items() if root in claims]
+            if not all(containers.equal(item.saved, self._roots[name].saved) for name in names):
+                raise StateMismatchError(
+                    f"the items {names} are one object, and were saved apart. Give each its own."
+                )
             fates = [each in self._roots.values() or _agree(item, each) for each in claims]
         else:
             agreed = all(_agree(first, each) for each in claims)
