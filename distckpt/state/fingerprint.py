@@ -16,6 +16,7 @@ import torch
 from distckpt.format.index import Dims
 from distckpt.format.memory import require_memory
 from distckpt.format.snapshot import Piece
+from distckpt.state.shards import on_xla
 
 _HOST_SLAB, _DEVICE_SLAB = 1 << 17, 1 << 22
 """Elements at a time, each with a product of 8 bytes: within the cache, or enough to hide a launch."""
@@ -62,7 +63,7 @@ def combined(parts: Iterable[int]) -> int:
 def _bits(data: torch.Tensor) -> torch.Tensor:
     """As integers of at most 32 bits, so that a product keeps every bit. Wider elements get a last axis."""
     require_memory(data)
-    data = (data.cpu() if data.is_xla else data).resolve_conj().resolve_neg()
+    data = (data.cpu() if on_xla(data) else data).resolve_conj().resolve_neg()
     if data.itemsize > 4:
         return data.unsqueeze(-1).view(torch.int32)
     return data.view(_INTEGERS[data.itemsize])

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 
@@ -16,7 +17,7 @@ _fsdp1_owners: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]
 """Finding them takes a search of the heap."""
 
 
-def fsdp2_owners(module: nn.Module) -> list[nn.Module]:
+def fsdp2_owners(module: nn.Module) -> list[Any]:
     return _holding(module, torch_private.fsdp2_modules())
 
 
