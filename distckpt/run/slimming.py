@@ -63,7 +63,12 @@ def _slim(entry: Entry, items: Sequence[str]) -> bool:
     now = examine(storage, name)
     if may := now.manifest is not None and now.manifest == entry.manifest and not pruning.is_wanted(entry):
         data = seal(manifest := _slimmed(entry, kept))
-        storage.publish(join(name, MANIFEST), lambda: [data], len(data))
+        try:
+            storage.publish(join(name, MANIFEST), lambda: [data], len(data))
+        except StorageError:
+            if examine(storage, name).slim is None:
+                storage.remove([mark])
+            raise
         leave_notice(storage, name)
         drop_unlisted(storage, name, manifest)
     storage.remove([mark])

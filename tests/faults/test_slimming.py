@@ -108,9 +108,11 @@ def test_a_checkpoint_that_is_slimmed_as_its_copy_begins_still_arrives(root, tmp
 
 def test_storage_that_cannot_replace_a_file_keeps_them_whole_and_warns(bare_store, caplog):  # noqa: F811
     with job(bare_store.url) as run:
-        run.save(10)
-        run.save(11)
-    assert slim_steps(bare_store.url) == [] and "was not slimmed" in caplog.text
+        for step in range(10, 90, 10):
+            caplog.clear()
+            run.save(step)
+    assert slim_steps(bare_store.url) == []
+    assert caplog.text.count("was not slimmed") == 3  # the last two, and one of the others in turn
 
 
 @pytest.mark.parametrize("fault", ["kill", "error"])
