@@ -21,7 +21,7 @@ def another_job(entry: Entry, superseded: list[Entry]) -> StepConflictError:
 
 def rolled_back(entry: Entry, loaded: Entry, superseded: list[Entry]) -> None:
     hint = " To give a checkpoint a metric, use distckpt.add_metrics." * (entry.step == loaded.step)
-    message = "step %d goes on from step %d. That is a rollback, and %s%s"
+    message = "step %d was saved after step %d was loaded. That is a rollback, and %s%s"
     logger.warning(message, entry.step, loaded.step, _superseding(superseded), hint)
 
 
