@@ -79,7 +79,8 @@ def test_the_seal_is_as_documented(sealed):
     folder = sealed / "checkpoint-4"
     data = (folder / SEAL).read_bytes()
     seal = json.loads(data)
-    assert list(seal) == ["checksum", "format_version", "step", "created", "world_size", "metrics", "files"]
+    released = ["checksum", "format_version", "step", "created", "world_size", "metrics", "files"]
+    assert list(seal) == [*released, "metric", "mode"]
     assert seal["checksum"] == xxhash.xxh3_64_hexdigest(data.partition(b",")[2])
     assert (seal["format_version"], seal["step"], seal["world_size"]) == (1, 4, 1)
     log = json.loads((folder / "trainer_state.json").read_text())["log_history"]
