@@ -65,9 +65,28 @@ def watch(
     return cast(Iterator[Checkpoint], checkpoints)
 
 
-def _committed(path: PathLike | Checkpoint, options: StorageOptions) -> Entry:
+def _committed(given: PathLike | Checkpoint, options: StorageOptions) -> Entry:
+    if not isinstance(given, Checkpoint):
+        return _at(given, options)
+    try:
+        entry = _at(given.path, options)
+    except CheckpointNotFoundError:
+        if given.committed:
+            raise
+        raise CheckpointNotFoundError(
+            f"{given.path} holds no checkpoint, and its background save may not have committed yet. "
+            "Pass the Checkpoint that the manager's wait() returns."
+        ) from None
+    if given.committed and entry.record().created != given.created:
+        raise CheckpointNotFoundError(
+            f"this checkpoint is gone, and step {entry.step} has been saved again at {given.path}. "
+            "To change the new one, pass its path."
+        )
+    return entry
+
+
+def _at(path: PathLike, options: StorageOptions) -> Entry:
     """As an entry of its root, if it has its own name, so that a job there can be told."""
-    path = path.path if isinstance(path, Checkpoint) else path
     storage = open_directory(path, options).within(_TIMEOUT)
     require_directory(storage, for_writing=False)
     if not storage.exists():

@@ -104,6 +104,51 @@ def test_they_reach_the_mirror_and_come_back_from_it(root, tmp_path):
     assert steps_in(root) == steps_in(mirror) == [2, 5, 6, 7]
 
 
+@pytest.mark.parametrize("reason", ["pinned", "best"])
+def test_a_slow_mirror_hears_of_a_change_that_lets_a_checkpoint_go(root, tmp_path, monkeypatch, reason):
+    with Run(root, mirror=(mirror := tmp_path / "mirror"), **BEST) as run:
+        first = run.save(1, val=0 if reason == "best" else 9)
+        if reason == "pinned":
+            distckpt.pin(first)
+        run.save(2, val=2)
+        run.wait()
+        gate = Gate(monkeypatch, mirror)
+        run.save(3, val=1)
+        assert gate.reached.wait(60)
+        distckpt.unpin(first) if reason == "pinned" else distckpt.add_metrics(first, {"val": 9})
+        run.save(4, val=2)
+        gate.opened.set()
+    assert run.best().step == 3
+    assert steps_in(root) == steps_in(mirror) == [3, 4]
+
+
+@pytest.mark.parametrize("change", CHANGE)
+def test_a_checkpoint_is_not_taken_for_a_later_one_at_its_path(root, change):
+    _, old = fill(root, [1, 2])
+    shutil.rmtree(old.path)
+    (new,) = fill(root, [2])
+    assert new.path == old.path
+    with pytest.raises(CheckpointNotFoundError, match="saved again"):
+        CHANGE[change](old)
+    assert amended(root) == []
+    CHANGE[change](new)
+    assert amended(root) == [2]
+
+
+def test_a_save_that_is_under_way_is_not_said_to_be_pruned(root, monkeypatch):
+    with Run(root, async_save=True) as run:
+        gate = Gate(monkeypatch, root)
+        started = run.save(1)
+        try:
+            with pytest.raises(CheckpointNotFoundError, match=r"wait\(\)"):
+                distckpt.pin(started)
+        finally:
+            gate.opened.set()
+        distckpt.pin(run.wait())
+        distckpt.unpin(started)
+    assert amended(root) == []
+
+
 @pytest.mark.parametrize("change", CHANGE)
 @pytest.mark.parametrize("fault", ["kill", "error"])
 def test_a_fault_at_any_operation_leaves_it_made_or_not_and_a_job_sees_which(root, change, fault):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from distckpt.errors import CheckpointError, CorruptCheckpointError, StepConflictError, StorageError
 from distckpt.process.threads import Deadline, before_threads_stop
-from distckpt.run.catalog import Catalog, Entry
+from distckpt.run.catalog import Catalog, Condition, Entry
 from distckpt.run.history import MirrorView, Timeline, warn_of_outage
 from distckpt.run.mirror.contents import Goal, MirrorContents
 from distckpt.run.retention import Retention
@@ -20,6 +20,15 @@ RETRY_SECONDS = 30.0
 
 class _Stopped(Exception):
     """Ends a copy that no one will wait for."""
+
+
+def _is_outdated(copy: Entry, original: Entry) -> bool:
+    """Whether the mirror has yet to hear that a pin or a metric of its copy no longer holds."""
+    if copy.save_id != original.save_id or not copy.condition is original.condition is Condition.COMMITTED:
+        return False
+    new, old = original.amendments, copy.amendments
+    unheard = new.files - new.unreadable - old.files
+    return bool(unheard) and (old.pinned or not new.metrics.keys().isdisjoint(copy.metrics))
 
 
 class Mirror:
@@ -53,7 +62,9 @@ class Mirror:
             self._changed.notify_all()
 
     def claim(self, entry: Entry) -> bool:
-        """Whether a checkpoint in the root may be deleted: not while it is being copied."""
+        """Whether a checkpoint in the root may be deleted: not while the mirror is still reading it."""
+        if any(_is_outdated(copy, entry) for copy in self._view.entries):
+            return False
         with self._changed:
             if granted := entry.save_id != self._copying:
                 self._deleted.add(entry.save_id)
