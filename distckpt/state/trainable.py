@@ -4,6 +4,7 @@ Each weight that is left out leaves a fingerprint, which is the same on any layo
 together, so they all leave out the same weights, and all notice another base.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -25,6 +26,8 @@ from distckpt.state.declared import PerRank, Replicated
 from distckpt.state.fingerprint import combined, fingerprints
 from distckpt.state.modules.adapter import ModuleAdapter
 from distckpt.state.targets import malformed
+
+logger = logging.getLogger("distckpt")
 
 BASE_NOTE = "base"
 
@@ -128,7 +131,9 @@ class _CheckingBase(Wrapping):
         module = _module(self)
         assert module is not None
         live = module.tree.state_dict()
-        if other := [key for key in base if key in live and self._now.get(key) != base[key]]:
+        other = [key for key in base if key in live and self._now.get(key) != base[key]]
+        if not all(_is_replaced(key, saved.fields) for key in other):
+            other = [key for key in other if not _is_replaced(key, saved.fields)]
             more = f" and {len(other) - 1} more" if len(other) > 1 else ""
             raise Failure(
                 Code.MISMATCH,
@@ -136,9 +141,21 @@ class _CheckingBase(Wrapping):
                 f"{other[0]!r:.200}{more}. Nothing was changed.",
                 "Load the same base, in the same dtype, before you load the checkpoint.",
             ).error()
+        if other and not module.context.rank:
+            logger.warning(
+                "state[%r] has other values in %.200r than the checkpoint was trained beside, as a new head "
+                "has without a seed. PEFT uses the trained copy instead, except with the adapter disabled.",
+                *(self._name, other[0]),
+            )
         module.unchanged = base
         restore = self.inner.prepare(saved)
         return replace(restore, unclaimed=restore.unclaimed + [key for key in base if key not in live])
+
+
+def _is_replaced(key: str, saved: Collection[str]) -> bool:
+    """Whether it is the original that PEFT keeps of a module, of which a trained copy was saved."""
+    owner, found, _ = key.partition(".original_module.")
+    return bool(found) and any(each.startswith(f"{owner}.modules_to_save.") for each in saved)
 
 
 def _module(adapter: Adapter) -> ModuleAdapter | None:

@@ -170,3 +170,23 @@ def test_a_peft_model_on_a_plain_or_a_quantized_base(tmp_path, base):
     assert [key.split(".")[3] for key in distckpt.read(tmp_path)["model"]] == ["lora_A", "lora_B"]
     with pytest.raises(StateMismatchError, match="other base weights"):
         distckpt.load(tmp_path, build(2, base_seed=1))
+
+
+def test_a_new_head_under_peft_resumes_without_its_seed_and_the_base_is_still_checked(tmp_path, caplog):
+    peft = pytest.importorskip("peft")
+
+    def build(base, head):
+        torch.manual_seed(base)
+        model = nn.Sequential(nn.Linear(4, 4))
+        torch.manual_seed(head)
+        model.add_module("head", nn.Linear(4, 2))
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"], modules_to_save=["head"]))
+
+    first, second, x = build(0, 1), build(0, 2), torch.ones(4)
+    with CheckpointManager(tmp_path, {"model": Trainable(first)}) as manager:
+        manager.save(1)
+    distckpt.load(tmp_path, {"model": second})
+    assert torch.equal(second(x), first(x))
+    assert "head.original_module" in caplog.text
+    with pytest.raises(StateMismatchError, match=r"other base weights.*0\.base_layer"):
+        distckpt.load(tmp_path, {"model": build(3, 2)})
