@@ -29,6 +29,7 @@ from distckpt.loading.renaming import Rename
 from distckpt.loading.selection import Selection
 from distckpt.process.signals import parse_signals
 from distckpt.process.threads import collector_paused
+from distckpt.run.coordinator import Run
 from distckpt.run.history import Timeline
 from distckpt.run.retention import Retention
 from distckpt.saving.background import Background
@@ -39,7 +40,7 @@ from distckpt.state.adapter import Adapter, Context
 from distckpt.state.optimizers.settings import Settings
 from distckpt.state.registry import adapt
 from distckpt.state.trainable import fingerprint_weights, marked_items, without_base
-from distckpt.storage import PathLike
+from distckpt.storage import PathLike, Storage
 
 Metrics = Mapping[str, Any]
 
@@ -313,7 +314,10 @@ class CheckpointManager:
         strict: bool,
         changes: Changes = NO_CHANGES,
         keep: list[str] | None = None,
+        elsewhere: Storage | None = None,
     ) -> Checkpoint | None:
+        """`elsewhere` is a checkpoint or a root to load from, in place of the run's own."""
+
         def adapters() -> dict[str, Adapter]:
             return self._settings.follow(self._adapters(), keep or ())
 
@@ -322,8 +326,14 @@ class CheckpointManager:
         )
         ranks, run = self._begin(), self._run
         selection = Selection(run.leader.history, which, self._options.retention) if run.leader else None
+        if elsewhere is not None:
+            run = Run(ranks.bounded(elsewhere.within(ranks.timeout)), None, None, None)
+            with ranks.meeting(call), ranks.checking_arguments():
+                selection = Selection.at(run.root) if ranks.leads else None
         self._resumable, started = None, time.perf_counter()
-        loaded, self._records = load_state(ranks, call, run, selection, request, self._guard)
+        loaded, records = load_state(ranks, call, run, selection, request, self._guard)
+        if elsewhere is None:
+            self._records = records
         if loaded is not None:
             self._settings.after_load(self._adapters(), keep)
             self._stats["load_seconds"] = time.perf_counter() - started

@@ -1,25 +1,26 @@
 """What the trainers' `attach` functions share: a manager for the length of one run, and hooks."""
 
 import inspect
+import logging
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from distckpt.api import functions
 from distckpt.api.manager import CheckpointManager
-from distckpt.api.options import seconds
+from distckpt.api.options import option_names, seconds
 from distckpt.comm.failures import Call
 from distckpt.comm.ranks import Ranks, connected
 from distckpt.errors import CheckpointError
 from distckpt.run.catalog import is_checkpoint_directory, step_of
 from distckpt.state import rng
-from distckpt.storage import PathLike, open_directory
+from distckpt.storage import PathLike, Storage, open_directory
+
+logger = logging.getLogger("distckpt")
 
 KEEP_OPTIONS = ("keep_last", "keep_best", "keep_every")
 _OF_RESUME = ("strict", "keep_options")
-_OF_LOAD = ("on_resize", "allow_pickle", "storage_options", "timeout", "process_group", "distributed")
 
 
 def check_names(options: Mapping[str, Any]) -> None:
@@ -67,7 +68,7 @@ class Engine(ExitStack):
         self.options: dict[str, Any] = {"save_on_signals": [signal.SIGTERM]} | {
             k: v for k, v in options.items() if k not in _OF_RESUME
         }
-        self._resuming = {name: options[name] for name in _OF_RESUME if name in options}
+        self._strict, self._keep = options.get("strict", True), option_names(options.get("keep_options"))
         self._logged: dict[str, float] = {}
         self._held_rng = self.enter_context(ExitStack())
 
@@ -76,12 +77,11 @@ class Engine(ExitStack):
         self.enter_context(replaced(owner, name, partial(method, getattr(owner, name))))
 
     def open(self, state: Mapping[str, Any]) -> None:
-        self._state = state
         self.manager = self.enter_context(CheckpointManager(self.root, state, **self.options))
 
     def has_checkpoints(self) -> bool:
         """Raises if the answer cannot be trusted: all are damaged, or the mirror is out of reach."""
-        options: dict[str, Any] = self.options | {"save_on_signals": ()}
+        options: dict[str, Any] = self.options | {"save_on_signals": (), "slim_to": None}
         with CheckpointManager(self.root, {}, **options) as manager:
             return manager.latest() is not None or manager.resume() > 0
 
@@ -97,9 +97,7 @@ class Engine(ExitStack):
         """The path's URL if it is a checkpoint or a root of ours, and None if it is the trainer's own."""
 
         def look(_: Ranks) -> str | None:
-            storage = open_directory(
-                path, self.options.get("storage_options") if "://" in str(path) else None
-            )
+            storage = self._directory(path)
             if storage.blocking_file() is not None:
                 return None
             has_steps = any(step_of(name) is not None for name in storage.listing().directories)
@@ -107,28 +105,45 @@ class Engine(ExitStack):
 
         return self.on_leader("looking at the path to resume from", look)
 
+    def _directory(self, path: PathLike) -> Storage:
+        return open_directory(path, self.options.get("storage_options") if "://" in str(path) else None)
+
     def resume(self, which: str | None) -> None:
         """`load` all, or else the run's newest good checkpoint. The random state waits for `release_rng`."""
         if which is None:
-            self.manager.resume(**self._resuming)
+            self.manager.resume(strict=self._strict, keep_options=self._keep)
         elif not self.load(which):
-            self.take_over_root()
+            self._take_over_root()
         self._held_rng.enter_context(rng.preserved(devices=True))
 
     def load(self, which: str, only: list[str] | None = None) -> bool:
         """Load "latest", "best" or a URL. Returns whether it is one of the run's own checkpoints."""
-        strict = self._resuming.get("strict", True)
         own = {"latest": "latest", "best": "best"} | {
             each.path: each.step for each in self.manager.checkpoints()
         }
-        if which in own:
-            self.manager.load(own[which], only=only, strict=strict)
-        else:
-            shared = {name: self.options[name] for name in _OF_LOAD if name in self.options}
-            functions.load(which, self._state, only=only, strict=strict, **shared)
+        self.manager._load(
+            Call("load"),
+            own.get(which, "latest"),
+            only,
+            self._strict,
+            keep=self._keep if only is None else None,
+            elsewhere=None if which in own else self._directory(which),
+        )
         return which in own
 
-    def take_over_root(self) -> None:
+    def begin_at(self, step: int, leads: bool) -> None:
+        """For a new run, or one that the trainer has resumed from a checkpoint of its own."""
+        if self._keep and not step and self.manager.latest() is None:
+            self.manager.resume(keep_options=self._keep)  # refuses now what the next job could not keep
+        elif self._keep and step and leads:
+            logger.warning(
+                "the trainer has loaded its own checkpoint, with the optimizer options in it. "
+                "keep_options=%r takes effect when the run is restarted after its next save.",
+                self._keep,
+            )
+        self._take_over_root()
+
+    def _take_over_root(self) -> None:
         """For a run that starts elsewhere: only after a load may a manager save below the root's steps."""
         if self.manager.latest() is not None:
             with rng.preserved(devices=True):

@@ -4,14 +4,17 @@ import importlib
 import logging
 import os
 import re
+import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from fsspec.core import url_to_fs
 
+from distckpt.api.options import item_names
 from distckpt.integrations.engine import KEEP_OPTIONS, Engine, check_names, require_methods
-from distckpt.integrations.lightning_engine import Fit, is_own_file
+from distckpt.integrations.lightning_engine import Fit, is_own_file, point_at_best
 from distckpt.integrations.lightning_state import TrainerItem
 from distckpt.run.retention import Retention
 from distckpt.storage import PathLike
@@ -86,12 +89,17 @@ class _Call:
             return
         savers = _savers(pl, trainer)  # the module's `configure_callbacks` has had its say by now
         engine.options |= _options(savers, self._given)
+        if slim := item_names(self._given.get("slim_to"), "slim_to"):
+            # "best" and an export need Lightning's record beside the weights.
+            engine.options["slim_to"] = sorted({*slim, "trainer"}) if fits else None
         which = {"last": None, "best": "best", None: None}.get(given, given)
         if which in (None, "best"):
             is_ours = not (which and any(map(is_own_file, savers))) and engine.has_checkpoints()
         else:
             which = None if given == "hpc" else engine.ours(given)
             is_ours = which is not None
+        if which == "best" and not engine.options.get("metric") and any(s.best_model_path for s in savers):
+            which = None  # with no monitor, a ModelCheckpoint's best is its latest
         own = (
             None if is_ours else self._newest_own() if fits and given in (None, "last") else self._own(given)
         )
@@ -108,6 +116,7 @@ class _Call:
             engine.open({"model": trainer.strategy.model, "trainer": item})
             engine.load(which or "latest", only=["model", "trainer"])
             item.restore()
+            point_at_best(engine, savers)
 
     def _own(self, given: Any) -> Any:
         connector = self._trainer._checkpoint_connector
@@ -134,6 +143,7 @@ def _newest_file(folders: set[str]) -> str | None:
         files += [
             (system.modified(each).timestamp(), system.unstrip_protocol(each) if "://" in folder else each)
             for each in system.glob(f"{path}/*.ckpt")
+            if not _has_weights_only(system, each)
         ]
     if not files:
         return None
@@ -145,6 +155,16 @@ def _newest_file(folders: set[str]) -> str | None:
 
     newest = os.path.dirname(max(files)[1])
     return max((each for each in files if os.path.dirname(each[1]) == newest), key=lateness)[1]
+
+
+def _has_weights_only(system: Any, path: str) -> bool:
+    """As an export has, or a pretrained model. Lightning reports what is wrong with any other file."""
+    with suppress(OSError, zipfile.BadZipFile), system.open(path) as file, zipfile.ZipFile(file) as archive:
+        pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+        if pickles and b"optimizer_states" not in archive.read(pickles[0]):
+            logger.warning("passing over %s, which has no optimizer state to resume with.", path)
+            return True
+    return False
 
 
 def _package_of(trainer: Any) -> Any:

@@ -62,7 +62,7 @@ class Fit:
             engine.resume(which)
             self._restore()
         else:
-            engine.take_over_root()
+            engine.begin_at(trainer.global_step, trainer.is_global_zero)
 
     def _restore(self) -> None:
         trainer, loop = self._trainer, self._loop
@@ -76,12 +76,14 @@ class Fit:
             {name: torch.as_tensor(each) for name, each in data["metrics"].items()}
         )
         trainer.should_stop = data["stopping"] and any(
-            each.stopped_epoch or each.wait_count >= each.patience
+            each.stopped_epoch
+            or each.wait_count >= each.patience
+            or getattr(each, "stopping_reason_message", None)  # a threshold, met in epoch 0
             for each in trainer.early_stopping_callbacks
         )
         for saver in self._savers:
             saver._last_global_step_saved = trainer.global_step
-        self._point_at_best()
+        point_at_best(self._engine, self._savers)
 
     def _gather_data(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -193,24 +195,26 @@ class Fit:
             for logger in self._trainer.loggers:
                 logger.log_metrics(stats, self._trainer.global_step)
         if saved:
-            self._point_at_best()
+            point_at_best(self._engine, self._savers)
 
-    def _point_at_best(self) -> None:
-        manager = self._engine.manager
-        if (latest := manager.latest()) is None:
-            return
-        for saver in self._savers:
-            saver.last_model_path = latest.path
-            best = manager.best() or (None if saver.monitor else latest)
-            if best is None:
-                continue
-            score = best.metrics.get(self._engine.options.get("metric") or "")
-            if score is not None and is_own_file(saver) and saver.best_model_score is not None:
-                sign = 1 if saver.mode == "min" else -1
-                if sign * float(saver.best_model_score) <= sign * score:
-                    continue  # from the time before the run was attached
-            saver.best_model_path = best.path
-            saver.best_model_score = None if score is None else torch.tensor(score)
+
+def point_at_best(engine: Engine, savers: list[Any]) -> None:
+    """Also after each load: a checkpoint has the paths that these callbacks knew before it was saved."""
+    manager = engine.manager
+    if (latest := manager.latest()) is None:
+        return
+    for saver in savers:
+        saver.last_model_path = latest.path
+        best = manager.best() or (None if saver.monitor else latest)
+        if best is None:
+            continue
+        score = best.metrics.get(engine.options.get("metric") or "")
+        if score is not None and is_own_file(saver) and saver.best_model_score is not None:
+            sign = 1 if saver.mode == "min" else -1
+            if sign * float(saver.best_model_score) <= sign * score:
+                continue  # from the time before the run was attached
+        saver.best_model_path = best.path
+        saver.best_model_score = None if score is None else torch.tensor(score)
 
 
 def is_own_file(saver: Any) -> bool:

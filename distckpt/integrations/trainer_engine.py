@@ -291,7 +291,7 @@ class Run:
         state = trainer.state
         if self.scratch is None:
             self._open()
-            self._engine.take_over_root()
+            self._engine.begin_at(state.global_step, trainer.is_world_process_zero())
             self._place = _Place(*divmod(state.global_step, self._steps_per_epoch))
             if trainer.args.ignore_data_skip:
                 self._place.steps = 0

@@ -176,3 +176,29 @@ def test_a_release_with_other_private_methods_is_refused_at_once(tmp_path):
             attach(make_trainer(tmp_path))
 
     run_alone(run)
+
+
+def test_keep_options_holds_for_a_given_path_too_and_is_checked_in_the_first_job(tmp_path, whole, caplog):
+    def rate(output):
+        return distckpt.read(tmp_path / output)["optimizer"]["param_groups"][0]["initial_lr"]
+
+    keep, second = {"keep_options": ["lr"]}, tmp_path / "a" / "step-00000002"
+    on(1, tmp_path / "a", keep, max_steps=2)
+    for count, output in ((2, "b"), (1, "a")):
+        on(count, tmp_path / output, keep, resume=second, learning_rate=1e-5, max_steps=3)
+        assert rate(output) == 1e-5
+
+    def from_its_own():
+        train(tmp_path / "c", keep, resume=whole["output"] / "checkpoint-2", max_steps=3)
+        return caplog.text
+
+    assert "takes effect when the run is restarted" in run_alone(from_its_own)
+    [refused] = attempt(1, tmp_path / "d", {"keep_options": ["rate"]})
+    assert isinstance(refused.error, distckpt.StateMismatchError), refused.trace
+    assert saved(tmp_path / "d") == []
+
+
+def test_a_slim_best_is_loaded_at_the_end(tmp_path):
+    run = on(1, tmp_path / "a", {"slim_to": ["model"], "keep_last": 1}, max_steps=4, **BEST)
+    assert_same(run, on(1, tmp_path / "whole", max_steps=4, **BEST))
+    assert "optimizer" not in os.listdir(run["best"])

@@ -198,3 +198,27 @@ def test_weights_that_a_callback_puts_in_the_checkpoint_return(tmp_path):
     arguments = {"callbacks": [pl.callbacks.WeightAveraging()], "max_epochs": 2}
     preempt(1, tmp_path / "a", 4, **arguments)
     assert_same(on(1, tmp_path / "a", {}, **arguments), on(1, tmp_path / "whole", **arguments))
+
+
+@pytest.mark.parametrize(("saver", "options", "step"), [({}, {}, 12), (RANKED, {"slim_to": ["model"]}, 6)])
+def test_best_loads_unranked_or_slim_and_leaves_the_best_path_right(tmp_path, saver, options, step):
+    def best(trainer, module):
+        trainer.validate(module, datamodule=trainer.datamodule, ckpt_path="best", verbose=False)
+        return module.state_dict()
+
+    run = on(1, tmp_path / "a", options, saver=saver, max_epochs=2, then=best)
+    assert_same(run, on(1, tmp_path / "whole", saver=saver, max_epochs=2, then=best))
+    assert run["best"] == str(tmp_path / "a" / f"step-{step:08}")
+
+
+def test_a_run_that_met_its_threshold_in_the_first_epoch_trains_no_further(tmp_path):
+    stopping = pl.callbacks.EarlyStopping("val_loss", stopping_threshold=100.0)
+    if not hasattr(stopping, "stopping_reason_message"):
+        pytest.skip("this release does not record why it stopped")
+    assert [len(on(1, tmp_path, {}, callbacks=[stopping])["trained"]) for _ in range(2)] == [6, 0]
+
+
+def test_an_export_beside_the_script_is_not_taken_for_a_run_to_resume(tmp_path):
+    on(1, tmp_path, {"root": tmp_path / "a"}, max_steps=1)
+    assert main(["export", str(tmp_path / "a"), str(tmp_path / "best.ckpt")]) == 0
+    assert on(1, tmp_path, {"root": tmp_path / "b"}, max_steps=1)["trained"] == [1]
