@@ -80,6 +80,7 @@ def _run(world, counts, kills):
 def _life(world, model, seed, ranks, mirror_is_down, mortal, counts):
     had = {place: world.holdings(place) for place in world.places}
     newest = world.resumable(model, *world.places[: 2 - mirror_is_down])
+    in_sight = world.visible(*world.places[: 2 - mirror_is_down])
     world.journal.write_text("")
     is_watched = random.Random(f"{seed} watch").random() < 0.1
     counts["lives with a watcher"] += is_watched
@@ -102,6 +103,7 @@ def _life(world, model, seed, ranks, mirror_is_down, mortal, counts):
                 assert version == newest, f"life {seed} resumed version {version}, not {newest}"
                 assert step == (model.saves[version].step if version else 0)
                 loaded = parent = version
+                model.resume(version)
                 counts["resumes checked"] += 1
             case "rolled back", [version, step]:
                 assert (version, step) in [(each.version, each.step) for each in model.ancestry(parent)]
@@ -110,7 +112,7 @@ def _life(world, model, seed, ranks, mirror_is_down, mortal, counts):
             case "began", [version, step]:
                 world.next_version = version + 1
                 if version <= committed:
-                    model.commit(Save(version, step, parent), loaded)
+                    model.commit(Save(version, step, parent), loaded, in_sight)
                     had[world.root].add(parent := version)
                     counts["commits"] += 1
             case "mirrored", [version] if version:

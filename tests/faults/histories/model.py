@@ -40,7 +40,8 @@ class Save:
 class Model:
     plan: Plan
     saves: dict = field(default_factory=dict)
-    spared: set = field(default_factory=set)
+    spared: dict = field(default_factory=dict)
+    """Each with the save below the loaded step that is the reason."""
     pinned: set = field(default_factory=set)
     """In the root."""
     may_go: set = field(default_factory=set)
@@ -56,15 +57,17 @@ class Model:
             version = line[-1].parent
         return line[::-1]
 
-    def commit(self, save, loaded):
+    def resume(self, version):
+        """If all that came after a save below the loaded step is lost, so is the record of what it spared."""
+        self.spared = {each: cause for each, cause in self.spared.items() if cause <= version}
+
+    def commit(self, save, loaded, in_sight):
         self.saves[save.version] = save
         line = self.ancestry(save.version)
-        if loaded and save.step < self.saves[loaded].step and loaded not in self.may_go:
-            self.spared.add(loaded)
-            self.spared.update(
-                [each.version for each in self.ancestry(loaded) if each.step == save.step][-1:]
-            )
-        versions, (whole, lasting) = {each.version for each in line} - self.spared, self.kept(line)
+        if loaded and save.parent == loaded and save.step < self.saves[loaded].step:
+            earlier = [each.version for each in self.ancestry(loaded) if each.step == save.step]
+            self.spared = dict.fromkeys({loaded, *earlier[-1:]} & in_sight, save.version) | self.spared
+        versions, (whole, lasting) = {each.version for each in line} - self.spared.keys(), self.kept(line)
         self.may_go |= versions - whole - lasting
         self.may_shrink |= versions - whole
 
