@@ -244,6 +244,11 @@ def process_group_of(sharded_tensor: Any) -> Any:
     return sharded_tensor._process_group
 
 
+def writes_to(tensor: torch.Tensor) -> int:
+    """A count that goes up with each operation in place on the tensor, or on a view of it."""
+    return int(tensor._version)
+
+
 def storage_identity(storage: torch.UntypedStorage) -> int:
     """Unlike the address, this tells empty storages apart."""
     return int(storage._cdata)

@@ -23,6 +23,7 @@ from distckpt.state.models import Models, ModuleTree
 from distckpt.state.modules import ddp, peft_notes
 from distckpt.state.modules.own_loading import OwnLoading
 from distckpt.state.targets import LoadTargets, entries, malformed, tensor_key
+from distckpt.state.values.handover import Handover
 from distckpt.state.values.reuse import TensorReuse
 
 logger = logging.getLogger("distckpt")
@@ -87,7 +88,7 @@ class ModuleAdapter(Adapter):
             own = OwnLoading(self.name, self.tree, self.models, load, live)
         loaded: dict[str, Any] = own.loaded if own else {}
         sources: dict[Hashable, str] = {}
-        equal = _equal_tensors(saved)
+        equal, handover = _equal_tensors(saved), Handover(self.tree.root, self.models)
         for key, value in live.items():
             if key in self.unchanged:
                 loaded[key] = value
@@ -95,7 +96,9 @@ class ModuleAdapter(Adapter):
                 load.missing.append(key)
             elif _is_extra(key, value):
                 load.classes.learn_from_owner(self.tree.modules.get(key.removesuffix(_EXTRA_STATE)))
-                loaded[key] = load.decode(fields[key], TensorReuse(load, self.models, value, key))
+                reuse = TensorReuse(load, self.models, value, key)
+                reuse.handover = handover
+                loaded[key] = load.decode(fields[key], reuse)
             elif load.composites.concerns(fields[key], value) and not is_lazy(value):
                 try:
                     is_given = own is not None and own.needs_copy(key, value)
@@ -122,10 +125,11 @@ class ModuleAdapter(Adapter):
             if not (isinstance(live[key], torch.Tensor) and load.locator.identity(live[key]) in sources)
         ]
         load.unclaimed = [key for key in fields if key not in live]
+        finish = partial(handover.run, own.apply if own else partial(self._set_extra_state, loaded))
         if own is None:
-            return load.finish(partial(self._apply, partial(self._set_extra_state, loaded), saved.notes))
+            return load.finish(partial(self._apply, finish, saved.notes))
         own.defer(fields)
-        return replace(load.finish(partial(self._apply, own.apply, saved.notes)), verdict=own.verdict)
+        return replace(load.finish(partial(self._apply, finish, saved.notes)), verdict=own.verdict)
 
     def _place(
         self,

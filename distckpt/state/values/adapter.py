@@ -23,6 +23,7 @@ from distckpt.state.models import Models
 from distckpt.state.saved import whole_value
 from distckpt.state.targets import LoadTargets, tensor_key
 from distckpt.state.values import containers
+from distckpt.state.values.handover import Handover
 from distckpt.state.values.reuse import TensorReuse, is_trained
 from distckpt.state.values.updates import SHARED_NOTE, Updates
 
@@ -66,7 +67,11 @@ class StatefulAdapter(Adapter):
         load.classes.learn_from_owner(self.obj)
         reuse = TensorReuse(load, self.models, self.reusable(), "", self._must_stay, self._must_wait(load))
         reuse.needs_strides = not isinstance(self, PlainAdapter)  # its load_state_dict may keep what it gets
-        return self._restore(load, whole_value(load, reuse))
+        if type(self) is not StatefulAdapter:
+            return self._restore(load, whole_value(load, reuse))
+        reuse.handover = handover = Handover(self.obj, self.models)
+        restore = self._restore(load, whole_value(load, reuse))
+        return replace(restore, apply=partial(handover.run, restore.apply))
 
     def _restore(self, load: LoadTargets, value: Any) -> Restore:
         return load.finish(partial(self.put, value))

@@ -13,6 +13,7 @@ from distckpt.state.adapter import HOME_NOTE, WAS_ON_DEVICE, WAS_SHARDED, free_k
 from distckpt.state.models import Models
 from distckpt.state.shards import on_xla
 from distckpt.state.targets import LoadTargets
+from distckpt.state.values.handover import Handover
 
 
 def is_trained(tensor: torch.Tensor) -> bool:
@@ -39,6 +40,8 @@ class TensorReuse:
         load.classes.learn(live, models.items)
         self.needs_strides = False
         """Whether a live tensor with other strides than the saved one is passed over."""
+        self.handover: Handover | None = None
+        """Given if the value goes to loading code."""
         self._must_wait = must_wait
         self._intake = load
         self._models = models
@@ -74,6 +77,8 @@ class TensorReuse:
         ):
             return self._new(key) if tensor.is_cpu else load.fresh(key, tensor.device)
         self._taken.add(load.locator.identity(tensor))
+        if self.handover and not keeps_layout and self.handover.takes(tensor):
+            return self.handover.add(tensor, load.fresh(key, tensor.device))
         load.bind(key, shards)
         return tensor
 

@@ -1,0 +1,85 @@
+"""Loading code gets what `torch.load` would give it, and the object's own tensors stay live."""
+
+import pytest
+import torch
+from torch import nn
+
+from distckpt import CheckpointManager
+from distckpt.state.values import handover
+
+
+class Keeping:
+    def __init__(self, total):
+        self.total = total
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+class Ignoring(Keeping):
+    def load_state_dict(self, state):
+        pass
+
+
+class Adding(Keeping):
+    def load_state_dict(self, state):
+        self.total += state["total"]
+
+
+class Resetting(Keeping):
+    def load_state_dict(self, state):
+        self.total.zero_()
+        self.total.copy_(state["total"])
+
+
+class ResettingModule(nn.Module):
+    get_extra_state, set_extra_state = Resetting.state_dict, Resetting.load_state_dict
+
+    def __init__(self, total):
+        super().__init__()
+        self.total = total
+
+
+def carry(root, saved, fresh):
+    with CheckpointManager(root, saved) as manager:
+        manager.save(1)
+    with CheckpointManager(root, fresh) as manager:
+        assert manager.resume() == 1
+
+
+@pytest.mark.parametrize("kind", [Keeping, Ignoring, Adding, Resetting, ResettingModule])
+def test_any_loading_code_ends_with_the_saved_values_in_its_own_tensor(tmp_path, kind):
+    fresh = kind(own := torch.zeros(2))
+    carry(tmp_path, {"it": kind(torch.tensor([3.0, 4.0]))}, {"it": fresh})
+    assert fresh.total is own
+    assert own.tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("second", [1.0, 2.0])
+def test_objects_go_on_sharing_a_tensor_only_if_their_saved_values_agree(tmp_path, second):
+    zeros = torch.zeros(1)
+    a, b = Keeping(zeros), Keeping(zeros)
+    carry(tmp_path, {"a": Keeping(torch.ones(1)), "b": Keeping(torch.tensor([second]))}, {"a": a, "b": b})
+    assert (a.total.item(), b.total.item(), a.total is b.total) == (1, second, second == 1)
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_view_of_a_weight_does_not_overwrite_the_model(tmp_path, factor):
+    old, new = nn.Linear(2, 2), nn.Linear(2, 2)
+    saved, fresh = Keeping(old.weight.detach().view(-1) * factor), Keeping(new.weight.detach().view(-1))
+    carry(tmp_path, {"model": old, "average": saved}, {"model": new, "average": fresh})
+    assert torch.equal(new.weight, old.weight)
+    assert torch.equal(fresh.total, saved.total)
+    assert (fresh.total.data_ptr() == new.weight.data_ptr()) is (factor == 1)
+
+
+def test_a_large_tensor_takes_no_second_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr(handover, "_BUDGET", 4)
+    fresh, given = Keeping(torch.zeros(2)), {}
+    fresh.load_state_dict = given.update
+    carry(tmp_path, {"it": Keeping(torch.ones(2))}, {"it": fresh})
+    assert given["total"] is fresh.total
+    assert fresh.total.tolist() == [1, 1]
