@@ -3,6 +3,7 @@
 import gc
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -63,13 +64,22 @@ def check_resume(build: Build, *, steps: int = 3, **options: Any) -> None:
         live = partial(_live, build, partial(CheckpointManager, shared, **options), steps)
         saved = live(1, lambda manager: (manager.save(steps), manager.wait()))
         resumed = live(steps + 1, CheckpointManager.resume)
-        if not _on_any_rank(ranks, saved.diverged or bool(_differences(saved, resumed))):
+        if not _on_any_rank(
+            ranks, saved.diverged or bool(_differences(saved, resumed) or _left_out(saved, resumed))
+        ):
             return
-        problem = _explain(saved, resumed, live(1, lambda _: None), steps)
+        repeated = live(1, lambda _: None)
+        problem = _explain(saved, resumed, repeated, steps)
         ranks.flush()
         with ranks.meeting(_CALL), ranks.together("comparing the runs"):
             if problem is not None:
                 raise StateMismatchError(problem)
+        if paths := _left_out(saved, resumed, repeated):
+            warnings.warn(
+                f"training changes {_some(paths)}, which a resume does not restore. That made no difference "
+                f"within {steps} steps, but may later. Add what matters to `state`.",
+                stacklevel=2,
+            )
 
 
 def _check_arguments(build: object, steps: object, options: Mapping[str, Any]) -> None:
@@ -128,7 +138,8 @@ def _empty_tensors_hold_nan() -> Iterator[None]:
     try:
         yield
     finally:
-        if not enabled:
+        # Strict now, it was turned on by build() itself.
+        if not enabled and torch.is_deterministic_algorithms_warn_only_enabled():
             torch.use_deterministic_algorithms(False, warn_only=lenient)
 
 
@@ -151,6 +162,24 @@ def _differences(one: _Life, other: _Life) -> dict[int, list[str]]:
 
 def _differing(one: Mapping[str, Attribute], other: Mapping[str, Attribute]) -> list[str]:
     return [path for path in {**one, **other} if one.get(path) != other.get(path)]
+
+
+def _left_out(saved: _Life, resumed: _Life, repeated: _Life | None = None) -> list[str]:
+    """What `train_step` holds outside the state, could have been saved, and has changed: a scheduler, say."""
+    lost = set(_differing(saved.midway.found, resumed.midway.found))
+    lost -= set(_differing(saved.midway.found, repeated.midway.found) if repeated else ())
+    found: list[str] = []
+    for owner in saved.midway.loadable:
+        is_outermost = owner.startswith("train_step.") and not any(owner.startswith(f"{it}.") for it in found)
+        if is_outermost and any(_is_state_of(owner, path) for path in lost):
+            found.append(owner)
+    return found
+
+
+def _is_state_of(owner: str, path: str) -> bool:
+    """A wrapper's private counters, a gradient and a module's mode differ after any resume."""
+    inside = path.removeprefix(owner)
+    return inside.startswith(".") and "._" not in inside and not inside.endswith((".grad", ".training"))
 
 
 def _explain(saved: _Life, resumed: _Life, repeated: _Life, middle: int) -> str | None:
@@ -191,9 +220,13 @@ def _was_never_set(path: str, life: _Life) -> bool:
 
 
 def _advice(lost: list[str], with_workers: list[str]) -> str:
-    # Libraries' private counters differ after any resume, so they come last.
-    lost = sorted(lost, key=lambda path: "._" in path)
+    # Gradients and libraries' private counters differ after any resume, so they come last.
+    lost = sorted(lost, key=lambda path: (path.endswith(".grad"), "._" in path))
     lines = [f"Not restored: {_some(lost)}." if lost else "Every attribute that can be seen was restored."]
+    if lost and all(path.endswith(".grad") for path in lost):
+        lines.append(
+            "Gradients are not saved: if you accumulate them, choose `steps` to end an accumulation."
+        )
     if with_workers:
         lines.append(
             f"Workers read the dataset of {_some(with_workers)}, and what changes in their copies of it is "

@@ -46,6 +46,8 @@ class Attributes:
         self.found: dict[str, Attribute] = {}
         self.with_workers: list[str] = []
         """The paths of data loaders that read their datasets in other processes."""
+        self.loadable: list[str] = []
+        """The paths of objects that have a `load_state_dict`, outer ones first."""
         self._thorough = thorough
         self._seen: dict[int, Any] = {}
         for path, value in sorted(roots.items(), key=lambda pair: not isinstance(pair[1], nn.Module)):
@@ -57,7 +59,8 @@ class Attributes:
             return
         if id(value) in self._seen or depth > _DEEPEST or isinstance(value, type | ModuleType | np.memmap):
             return
-        self._seen[id(value)] = value  # kept, so that no other object gets its id
+        if type(value) is not tuple:  # whether equal ones are one object differs after a load
+            self._seen[id(value)] = value  # kept, so that no other object gets its id
         if isinstance(value, torch.Tensor):
             self.found[path] = _tensor(value)
             if self._thorough and isinstance(value, nn.Parameter) and value.grad is not None:
@@ -67,6 +70,8 @@ class Attributes:
         else:
             if isinstance(value, DataLoader) and value.num_workers:
                 self.with_workers.append(path.removesuffix("._loader"))
+            if hasattr(type(value), "load_state_dict"):
+                self.loadable.append(path)
             for step, child in self._children(value):
                 self._visit(path + step, child, depth + (not isinstance(child, nn.Module)))
 
@@ -95,7 +100,8 @@ def digest_of(value: Any) -> dict[str, str]:
 
 
 def _own_attributes(value: Any) -> list[tuple[str, Any]]:
-    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    declared = (vars(kind).get("__slots__", ()) for kind in type(value).__mro__)
+    slots = [name for names in declared for name in ([names] if isinstance(names, str) else names)]
     found = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
     found |= getattr(value, "__dict__", {})
     skipped = _MODULE_INTERNALS if isinstance(value, nn.Module) else ()

@@ -176,3 +176,55 @@ def test_training_that_is_not_repeatable_is_called_so():
 def test_bad_arguments_are_refused(make, options, error, text):
     with pytest.raises(error, match=text):
         distckpt.check_resume(make, **options)
+
+
+def test_a_scheduler_and_an_average_that_matter_only_later_earn_a_warning(recwarn):
+    def make(keep=False):
+        state, train_step = job()
+        model, teacher = state["model"], nn.Linear(3, 1)
+        scheduler = torch.optim.lr_scheduler.StepLR(state["optimizer"], 100)
+        average = torch.optim.swa_utils.AveragedModel(model)
+
+        def step(number):
+            teacher.eval()(torch.ones(3)).backward()
+            train_step(number)
+            scheduler.step()
+            average.update_parameters(model)
+
+        return state | ({"scheduler": scheduler, "average": average} if keep else {}), step
+
+    distckpt.check_resume(lambda: make(keep=True))
+    assert not [each for each in recwarn if "training changes" in str(each.message)]
+    with pytest.warns(UserWarning, match="training changes train_step.average, train_step.scheduler, which"):
+        distckpt.check_resume(make)
+
+
+def test_determinism_that_build_turns_on_stays_on():
+    seen = []
+
+    def make():
+        torch.use_deterministic_algorithms(True)
+        return job(each_step=lambda *_: seen.append(torch.are_deterministic_algorithms_enabled()))
+
+    try:
+        distckpt.check_resume(make)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert set(seen) == {True}
+
+
+def test_only_what_is_lost_is_named():
+    class Tally:
+        __slots__ = "count"  # one name needs no tuple
+
+    def make():
+        tally = Tally()
+        tally.count = 0
+
+        def batch():
+            tally.count += 1
+            return torch.ones(4, 3) * tally.count
+
+        return job(batch=batch)
+
+    assert "Not restored: train_step.batch.tally.count.\n" in complaint(make)
