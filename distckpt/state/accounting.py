@@ -34,7 +34,7 @@ def check_state_dict(name: str, tree: ModuleTree, models: Models, state: Mapping
     """For a state dict that is more or less than the module's tensors, or a module that is hollow."""
     _require_full_size(name, tree, state)
     identity = models.locator.identity
-    saved = {identity(each): each for each in _tensors(state)}
+    saved = {identity(each): each for each in _tensors(_without_copies(tree, state))}
     lacking = {
         key: each
         for key, each in tree.parameters.items()
@@ -61,6 +61,20 @@ def check_state_dict(name: str, tree: ModuleTree, models: Models, state: Mapping
             "checkpoint does not hold them as such, and a load may leave them as they are.",
             stacklevel=1,
         )
+
+
+def _without_copies(tree: ModuleTree, state: Mapping[str, Any]) -> dict[str, Any]:
+    """A cast or a clone under a tensor's own name stands for that tensor, and cannot make up for another."""
+    own = dict(tree.parameters)
+    for prefix, module in tree.modules.items():
+        own.update((prefix + name, each) for name, each in module.named_buffers(recurse=False))
+
+    def is_copy(key: str, value: Any) -> bool:
+        if key not in own or not isinstance(value, torch.Tensor) or is_lazy(value) or is_lazy(own[key]):
+            return False
+        return value.shape == own[key].shape
+
+    return {key: own[key] if is_copy(key, value) else value for key, value in state.items()}
 
 
 def _require_full_size(name: str, tree: ModuleTree, tensors: Mapping[str, Any]) -> None:

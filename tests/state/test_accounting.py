@@ -214,6 +214,17 @@ def test_a_state_dict_that_leaves_out_parameters_does_not_pass_in_silence(tmp_pa
         save(tmp_path, state, 2)
 
 
+def test_copies_of_other_tensors_do_not_make_up_for_a_parameter_that_is_left_out(tmp_path):
+    def copy_all_but_one(module, state, *_):
+        state.update({key: value.clone() for key, value in state.items()})
+        del state["0.bias"]
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    model.register_state_dict_post_hook(copy_all_but_one)
+    with pytest.raises(UnsupportedValueError, match=r"out '0.bias', which an optimizer trains"):
+        save(tmp_path, {"model": model, "optimizer": torch.optim.SGD(model.parameters())})
+
+
 def test_deepspeed_is_refused_by_the_constructor(tmp_path, monkeypatch):
     """With classes that have DeepSpeed's names, as it cannot be installed from a wheel."""
     monkeypatch.setitem(sys.modules, "deepspeed", types.ModuleType("deepspeed"))
