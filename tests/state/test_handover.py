@@ -6,6 +6,8 @@ from torch import nn
 
 from distckpt import CheckpointManager
 from distckpt.state.values import handover
+from tests.state.harness import build, on
+from tests.support.models import seed_all, train
 
 
 class Keeping:
@@ -83,3 +85,26 @@ def test_a_large_tensor_takes_no_second_copy(tmp_path, monkeypatch):
     carry(tmp_path, {"it": Keeping(torch.ones(2))}, {"it": fresh})
     assert given["total"] is fresh.total
     assert fresh.total.tolist() == [1, 1]
+
+
+class Bundle(dict):
+    def state_dict(self):
+        return {name: self[name].state_dict() for name in ("model", "optimizer", "scheduler")}
+
+    def load_state_dict(self, state):
+        for name, each in state.items():
+            self[name].load_state_dict(each)
+
+
+def test_a_sharded_model_and_its_optimizer_resume_inside_one_object(tmp_path):
+    def run():
+        saved, fresh = build("fsdp2"), build("fsdp2")
+        train(saved)
+        carry(tmp_path, {"all": Bundle(saved)}, {"all": Bundle(fresh)})
+        for state in (saved, fresh):
+            seed_all(0)
+            train(state)
+        pairs = zip(saved["model"].parameters(), fresh["model"].parameters(), strict=True)
+        return all(torch.equal(one.to_local(), other.to_local()) for one, other in pairs)
+
+    assert all(on(2, run))

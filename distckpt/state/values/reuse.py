@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import torch
 
-from distckpt.format.index import Sharing, Tree
+from distckpt.format.index import Dims, Sharing, Tree
 from distckpt.format.memory import Unusable
 from distckpt.format.values.encoder import Encoder
 from distckpt.state.adapter import HOME_NOTE, WAS_ON_DEVICE, WAS_SHARDED, free_key
@@ -123,11 +123,18 @@ class TensorReuse:
     def _new(self, key: str) -> torch.Tensor:
         """For a tensor that the fresh object lacks, as an EMA may before its first update."""
         home, shape = self._intake.saved.notes.get(HOME_NOTE + key), self._intake.spec(key).shape
-        if home == WAS_SHARDED and (parameter := self._models.parameter_like(key, shape)) is not None:
+        if home == WAS_SHARDED and (parameter := self._sharded_like(key, shape)) is not None:
             if not self._intake.locator.is_dtensor(parameter):
                 return self._intake.fresh(key, parameter.device)
             return self._like(key, parameter.detach())
         return self._intake.fresh(key, self._models.device if home == WAS_ON_DEVICE else "cpu")
+
+    def _sharded_like(self, key: str, shape: Dims) -> torch.Tensor | None:
+        """An object that bundles a model with its optimizer has the only parameters to go by."""
+        if (parameter := self._models.parameter_like(key, shape)) is not None:
+            return parameter
+        is_dtensor = self._intake.locator.is_dtensor
+        return next((each for each in self._live.values() if is_dtensor(each) and each.shape == shape), None)
 
     def _like(self, key: str, other: torch.Tensor) -> torch.Tensor:
         tensor = torch.empty_like(other, dtype=self._intake.spec(key).dtype)
