@@ -45,6 +45,13 @@ def unsupported_release(library: str, version: str, reason: str) -> CheckpointEr
     )
 
 
+def has_workers(loader: Any) -> bool:
+    """Persistent ones. Their loader draws a seed only as it starts them, so a resume starts them early."""
+    return bool(
+        getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is not None
+    )
+
+
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Set an attribute of one object for the length of the block."""

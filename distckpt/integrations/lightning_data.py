@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from distckpt.integrations.engine import has_workers
 from distckpt.state.loaders import marks
 from distckpt.state.loaders.marks import Mark
 from distckpt.state.loaders.resumable import ResumableLoader
@@ -81,6 +82,23 @@ class DataPosition:
         marks.pass_over(batches, since)
         self._mark, self._fetched_before = mark, fetched - since
         fetcher.fetched += self._fetched_before
+
+    def validation(self) -> dict[str, Any]:
+        loop = self._loop.epoch_loop.val_loop
+        loaders = loop._combined_loader.flattened if loop._combined_loader is not None else []
+        return {"workers": list(map(has_workers, loaders)), "made_in": loop._last_val_dl_reload_epoch}
+
+    def return_validation(self, saved: dict[str, Any]) -> None:
+        trainer, loop = self._trainer, self._loop.epoch_loop.val_loop
+        if not (any(saved["workers"]) and trainer.enable_validation):
+            return
+        trainer.validating = True
+        loop.setup_data()
+        trainer.training = True
+        loop._last_val_dl_reload_epoch = saved["made_in"]
+        for loader, had_workers in zip(loop._combined_loader.flattened, saved["workers"], strict=False):
+            if had_workers:
+                iter(loader)
 
     def fits(self, saved: dict[str, Any]) -> bool:
         return all(saved[name] == value for name, value in self._layout().items())

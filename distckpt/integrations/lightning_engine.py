@@ -90,6 +90,7 @@ class Fit:
         return {
             "mid_epoch": self._mid_epoch,
             "position": self._position.state_dict(self._mid_epoch),
+            "validation": self._position.validation(),
             "loaders_made_in": self._loop._last_train_dl_reload_epoch,
             "gradients": gradients(trainer) if self._accumulating else None,
             "metrics": {name: each.detach().cpu() for name, each in self._scalars().items()},
@@ -125,6 +126,7 @@ class Fit:
         self._stopped_mid_epoch = False
         if saved is not None:
             loop._last_train_dl_reload_epoch = saved["loaders_made_in"]
+            self._position.return_validation(saved["validation"])
             if saved["gradients"] and self._position.fits(saved["position"]):
                 set_gradients(trainer, saved["gradients"])
             if saved["mid_epoch"]:

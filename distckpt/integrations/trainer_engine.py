@@ -19,7 +19,7 @@ from transformers.trainer_callback import ExportableState
 
 from distckpt.convert.foreign.folders import TRAINER_STATE, evaluated
 from distckpt.errors import CheckpointNotFoundError
-from distckpt.integrations.engine import Engine, replaced, require_methods, unsupported_release
+from distckpt.integrations.engine import Engine, has_workers, replaced, require_methods, unsupported_release
 from distckpt.integrations.trainer_output import newest_good
 from distckpt.state.accelerate.position import Position
 from distckpt.state.declared import Replicated
@@ -213,11 +213,13 @@ class Run:
 
     def _gather_data(self) -> dict[str, Any]:
         position = None if self._trainer_skips else self._position
+        kept = getattr(self._trainer, "_eval_dataloaders", {})
         return {
             "position": position and position.state_dict(),
             "world_size": self._trainer.args.world_size,
             "unlogged_loss": float(self._loss),
             "flos": self._trainer.current_flos,
+            "eval_workers": [key for key, each in kept.items() if has_workers(_unwrapped(each))],
         }
 
     def _restore_callbacks(self, saved: Any) -> None:
@@ -308,8 +310,15 @@ class Run:
             if hasattr(trainer, "_tr_loss"):
                 self._add_carried_loss(trainer._tr_loss)
             self._point_at_best()
+            self._start_eval_workers(self._data.loaded["eval_workers"])
         self._step = state.global_step
         return plain(*args)
+
+    def _start_eval_workers(self, keys: list[str]) -> None:
+        trainer, sets = self._trainer, self._trainer.eval_dataset
+        for key in keys if sets is not None and trainer.args.dataloader_persistent_workers else ():
+            if key in (sets if isinstance(sets, dict) else ("eval",)):
+                iter(_unwrapped(trainer.get_eval_dataloader(key if isinstance(sets, dict) else None)))
 
     def _add_carried_loss(self, loss: Any) -> None:
         if self._carried_loss:
@@ -409,6 +418,10 @@ class Run:
             engine.load(url, only=["model"])
         else:
             plain()
+
+
+def _unwrapped(loader: Any) -> Any:
+    return getattr(getattr(loader, "dataloader", loader), "base_dataloader", loader)
 
 
 def _lazily(loader: Any) -> Iterator[Any]:

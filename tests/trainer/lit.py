@@ -51,6 +51,7 @@ LOADERS = {
     "plain": lambda: DataLoader(ROWS, 2, shuffle=True, collate_fn=noisy),
     "torchdata": lambda: StatefulDataLoader(ROWS, batch_size=2, shuffle=True, collate_fn=noisy),
     "workers": lambda: DataLoader(ROWS, 2, shuffle=True, collate_fn=noisy, num_workers=1),
+    "persistent": lambda: DataLoader(ROWS, 2, shuffle=True, num_workers=1, persistent_workers=True),
     "combined": lambda: [LOADERS["plain"](), StatefulDataLoader(ROWS[:10], 2, shuffle=True)],
     "resumable": lambda: distckpt.ResumableLoader(ROWS, 2, shuffle=True),
     "stream": lambda: StatefulDataLoader(Stream(), 2, collate_fn=noisy),
@@ -105,7 +106,8 @@ def classes(pl):
             return LOADERS[self.loader]()
 
         def val_dataloader(self):
-            return DataLoader(ROWS[:4], 2)
+            kept = self.loader == "persistent"
+            return DataLoader(ROWS[:4], 2, num_workers=int(kept), persistent_workers=kept)
 
         def state_dict(self):
             return {"gain": self.gain}

@@ -202,3 +202,16 @@ def test_a_slim_best_is_loaded_at_the_end(tmp_path):
     run = on(1, tmp_path / "a", {"slim_to": ["model"], "keep_last": 1}, max_steps=4, **BEST)
     assert_same(run, on(1, tmp_path / "whole", max_steps=4, **BEST))
     assert "optimizer" not in os.listdir(run["best"])
+
+
+def test_an_evaluation_loader_with_persistent_workers_draws_no_second_seed(tmp_path):
+    def build(*args, **arguments):
+        trainer = plain_trainer(
+            *args, dataloader_num_workers=1, dataloader_persistent_workers=True, **arguments
+        )
+        trainer.data_collator = transformers.default_data_collator
+        return trainer
+
+    for step in (1, 3):
+        attempt(1, tmp_path / "a", {}, stop=(step, SIGTERM), build=build)
+    assert_same(on(1, tmp_path / "a", {}, build=build), on(1, tmp_path / "whole", build=build))

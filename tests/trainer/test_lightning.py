@@ -222,3 +222,9 @@ def test_an_export_beside_the_script_is_not_taken_for_a_run_to_resume(tmp_path):
     on(1, tmp_path, {"root": tmp_path / "a"}, max_steps=1)
     assert main(["export", str(tmp_path / "a"), str(tmp_path / "best.ckpt")]) == 0
     assert on(1, tmp_path, {"root": tmp_path / "b"}, max_steps=1)["trained"] == [1]
+
+
+def test_a_validation_loader_with_persistent_workers_draws_no_second_seed(tmp_path):
+    for step in (2, 6):
+        preempt(1, tmp_path / "a", step, loader="persistent")
+    assert_same(on(1, tmp_path / "a", {}, loader="persistent"), on(1, tmp_path / "b", loader="persistent"))
