@@ -39,6 +39,7 @@ class Readable(NamedTuple):
     fill: Callable[[Mapping[str, Targets]], None]
     done: Callable[[], int]
     """The bytes that `fill` has read so far."""
+    slim: list[str] | None = None
 
 
 class _Findings(msgspec.Struct, frozen=True, array_like=True):
@@ -81,6 +82,10 @@ def match(
         else:
             resized.append(name)
 
+    slimmed = []
+    if missing and reader.slim:
+        slimmed = [f"The checkpoint is slim: slim_to has kept only {', '.join(map(repr, reader.slim))}."]
+
     def saved(name: str) -> SavedItem | None:
         return views.get(name) or (reader.item(name, 0) if name in items else None)
 
@@ -95,7 +100,7 @@ def match(
             resized,
             [_key(name, key) for name, each in restores.items() for key in each.verdict.offered],
             fitting.reshaped,
-            _hints(restores),
+            _hints(restores) + slimmed,
         )
         report, offered = ranks.decide(
             findings,

@@ -97,7 +97,10 @@ def _load(
             request = replace(request, adapters=partial(in_order, adapters, order))
         request = _onto_base(ranks, reader.stored, request)
         with ranks.together("matching state"):
-            readable = Readable(reader.stored.index.items, reader.item, reader.fill, lambda: reader.done)
+            stored = reader.stored
+            readable = Readable(
+                stored.index.items, reader.item, reader.fill, lambda: reader.done, stored.manifest.slim
+            )
             restores, record = match(ranks, readable, request, choice.record)
         choose_replicas(ranks, reader, {name: restore.targets for name, restore in restores.items()})
         guard.begin(restores)

@@ -48,7 +48,7 @@ def test_the_best_of_a_sharded_run_keeps_only_the_model_and_is_still_of_use(root
             train(state)
             manager.save(2, {"loss": 2})
             assert {file: file.stat().st_mtime_ns for file in path.rglob("*.safetensors")} == files
-            with pytest.raises(StateMismatchError, match="optimizer"):
+            with pytest.raises(StateMismatchError, match=r"(?s)optimizer.*slim_to has kept only 'model'"):
                 manager.load("best")
             manager.load("best", only=["model"])
             torch.testing.assert_close(whole(state)["model"], weights, rtol=0, atol=0)
