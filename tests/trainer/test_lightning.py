@@ -197,6 +197,8 @@ def test_weights_that_a_callback_puts_in_the_checkpoint_return(tmp_path):
         pytest.skip("this release has no WeightAveraging")
     arguments = {"callbacks": [pl.callbacks.WeightAveraging()], "max_epochs": 2}
     preempt(1, tmp_path / "a", 4, **arguments)
+    export = ["export", str(tmp_path / "a"), str(tmp_path / "model.ckpt")]
+    assert (main([*export, "--dtype", "float16"]), main(export)) == (2, 0)
     assert_same(on(1, tmp_path / "a", {}, **arguments), on(1, tmp_path / "whole", **arguments))
 
 

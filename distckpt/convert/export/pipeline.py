@@ -99,7 +99,9 @@ def export_checkpoint(
     if format == "dcp":
         output = dcp(state, feed, existing)
     elif format in ("pt", "ckpt"):
-        value = ckpt(stored, state[item], feed, allow_pickle) if format == "ckpt" else state[item]
+        value = state[item]
+        if format == "ckpt":
+            value = ckpt(stored, value, feed, allow_pickle, is_changed=bool(others or cast))
         archive = Archive(value, feed)
         feed.expect(archive.stand_ins)
         output = Output([File(name, archive.content)], "")
