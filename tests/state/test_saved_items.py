@@ -51,8 +51,9 @@ def test_state_dicts_with_no_live_object_load_into_live_ones():
     snapshots = {}
     for name, make in [("model", module_snapshot), ("optimizer", optimizer_snapshot)]:
         snapshot = adapt(state, ALONE)[name].capture()
-        state_dict, targets = rebuild(as_saved(snapshot), False)
-        fill(targets, snapshot)
+        state_dict, restore = rebuild(as_saved(snapshot), False)
+        fill(restore.targets, snapshot)
+        restore.apply()
         snapshots[name] = make(name, state_dict)
     for name, snapshot in snapshots.items():
         assert not restored(fresh, name, snapshot)
@@ -104,7 +105,7 @@ def test_a_malformed_item_gives_only_checkpoint_errors(name):
         else:
             container[key] = junk
         for read in (
-            lambda: rebuild(saved, False)[1],
+            lambda: rebuild(saved, False)[1].targets,
             lambda: adapt(state, ALONE)[name].prepare(saved).targets,
         ):
             try:
