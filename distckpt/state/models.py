@@ -188,6 +188,8 @@ def _is_hollow(layer: nn.Module, weight: torch.Tensor | None) -> bool:
     """A subclass may pack its weight into one dimension, but not into nothing."""
     if weight is None or is_lazy(weight) or weight.ndim > 1:
         return False
+    if isinstance(layer, nn.Linear) and weight.numel() == layer.in_features * layer.out_features:
+        return False
     return type(layer) in _LAYERS or not weight.numel()
 
 

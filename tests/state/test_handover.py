@@ -3,11 +3,14 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
-from distckpt import CheckpointManager
+from distckpt import CheckpointManager, UnsupportedValueError
 from distckpt.state.values import handover
 from tests.state.harness import build, on
 from tests.support.models import seed_all, train
+from tests.support.ranks import run_ranks
 
 
 class Keeping:
@@ -85,6 +88,37 @@ def test_a_large_tensor_takes_no_second_copy(tmp_path, monkeypatch):
     carry(tmp_path, {"it": Keeping(torch.ones(2))}, {"it": fresh})
     assert given["total"] is fresh.total
     assert fresh.total.tolist() == [1, 1]
+
+
+class Copying(Keeping):
+    def load_state_dict(self, state):
+        self.total.copy_(state["total"])
+
+
+@pytest.mark.parametrize("kind", [Adding, Resetting, ResettingModule])
+def test_code_that_spoils_a_tensor_read_in_place_is_refused(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(handover, "_BUDGET", 4)
+    with pytest.raises(UnsupportedValueError, match=r"changed the saved values of '.*total'"):
+        carry(tmp_path / "a", {"it": kind(torch.ones(2))}, {"it": kind(torch.zeros(2))})
+    carry(tmp_path / "b", {"it": Copying(torch.ones(2))}, {"it": (fresh := Copying(torch.zeros(2)))})
+    assert fresh.total.tolist() == [1, 1]
+
+
+def test_code_that_spoils_a_sharded_tensor_is_refused(tmp_path):
+    def job(_):
+        mesh = init_device_mesh("cpu", (2,))
+        saved, fresh = (Resetting(distribute_tensor(torch.ones(4), mesh, [Shard(0)])) for _ in range(2))
+        with pytest.raises(UnsupportedValueError, match="changed the saved values"):
+            carry(tmp_path, {"it": saved}, {"it": fresh})
+
+    run_ranks(2, job)
+
+
+def test_a_linear_layer_may_have_a_whole_weight_of_one_dimension(tmp_path):
+    saved, fresh = nn.Linear(3, 1), nn.Linear(3, 1)
+    saved.weight, fresh.weight = nn.Parameter(torch.ones(3)), nn.Parameter(torch.zeros(3))
+    carry(tmp_path, {"model": saved}, {"model": fresh})
+    assert fresh.weight.tolist() == [1, 1, 1]
 
 
 class Bundle(dict):

@@ -4,14 +4,17 @@ Code that is handed its own tensors goes wrong if it resets them before it copie
 fresh object's tensor may be memory that something else holds too.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
+from distckpt.errors import UnsupportedValueError
+from distckpt.format.snapshot import Piece
 from distckpt.state import torch_private
+from distckpt.state.fingerprint import fingerprints
 from distckpt.state.models import Models
 from distckpt.state.shards import on_xla
 from distckpt.state.values.containers import equal
@@ -29,6 +32,7 @@ class Handover:
         self._owner, self._models = owner, models
         self._room = _BUDGET
         self._pairs: list[tuple[torch.Tensor, torch.Tensor, int]] = []
+        self._own: dict[str, tuple[torch.Tensor, int, Sequence[Piece], list[int]]] = {}
 
     def takes(self, live: torch.Tensor) -> bool:
         """Whether a live tensor that could be read into is to have a stand-in."""
@@ -41,10 +45,22 @@ class Handover:
         self._pairs.append((live, new, torch_private.writes_to(live)))
         return new
 
+    def watch(self, key: str, live: torch.Tensor, pieces: Sequence[Piece]) -> None:
+        """Note the saved values in a tensor that was read in place, which the code must leave there."""
+        if not (on_xla(live) or live.is_inference() or live.is_meta):
+            self._own[key] = live, torch_private.writes_to(live), pieces, fingerprints(pieces)
+
     def run(self, load: Callable[[], None]) -> None:
         """Tensors that the loading code does not write get the saved values, and their places back."""
         writes = [torch_private.writes_to(live) for live, _, _ in self._pairs]
         load()
+        for key, (live, before, pieces, saved) in self._own.items():
+            if torch_private.writes_to(live) != before and fingerprints(pieces) != saved:
+                raise UnsupportedValueError(
+                    f"the loading code of {type(self._owner).__name__} has changed the saved values of "
+                    f"{key!r}. That tensor is read in place, so the code is handed its own. Have it copy "
+                    "what it is given, without resetting or adding to its own tensor."
+                )
         places = {}
         for (live, new, at_first), before in zip(self._pairs, writes, strict=True):
             if torch_private.writes_to(live) != before or (live.dtype, live.shape) != (new.dtype, new.shape):

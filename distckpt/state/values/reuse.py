@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -80,6 +81,8 @@ class TensorReuse:
         if self.handover and not keeps_layout and self.handover.takes(tensor):
             return self.handover.add(tensor, load.fresh(key, tensor.device))
         load.bind(key, shards)
+        if self.handover:
+            load.after_reading.append(partial(self.handover.watch, key, tensor, shards.pieces))
         return tensor
 
     def composite(self, tree: Tree) -> Any:
