@@ -138,7 +138,7 @@ def test_the_manual_names_every_command_and_option(cli):
         return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text))
 
     manual = (REPOSITORY / "docs" / "cli.md").read_text()
-    commands = re.findall(r"^    (\w+)", cli("--help").out, re.MULTILINE)
+    commands = re.findall(r"^    (\w[\w-]*)", cli("--help").out, re.MULTILINE)
     assert options(manual) == {name for each in commands for name in options(cli(each, "--help").out)}
     assert [name for name in commands if f"\n## {name}\n" not in manual] == []
 

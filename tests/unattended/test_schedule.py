@@ -23,7 +23,7 @@ def clock(monkeypatch):
     """The schedule's clock, which stands still until a test moves it."""
     clock = SimpleNamespace(now=1000.0)
     for module in (schedule, manager):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+        monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"monotonic": lambda: clock.now}))
     return clock
 
 

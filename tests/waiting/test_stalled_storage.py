@@ -168,7 +168,8 @@ def test_a_stall_at_any_operation_of_a_save_never_commits_what_it_said_was_not_s
                 awake.set()
                 eventually(lambda: threading.active_count() == 1)
             allowed = [1] if "was not saved" in said else [1, 2] if said else [2]
-            assert CheckpointManager(root, {"x": value}).resume() in allowed, (stall.seen[-1], said)
+            with CheckpointManager(root, {"x": value}) as manager:
+                assert manager.resume() in allowed, (stall.seen[-1], said)
             if not stall.fired:
                 break
             met += bool(said)
