@@ -5,6 +5,7 @@
 #   test.sh servers [PYTEST_ARGUMENT...]   real servers, mounts and a full tmpfs; needs root, micromamba and npm
 #   test.sh xla [PYTEST_ARGUMENT...]       torch 2.9 with torch_xla (7 GB): the XLA tests, then the core tests
 #   test.sh device [PYTEST_ARGUMENT...]    on a stand-in accelerator, which is no GPU; needs a C++20 compiler
+#   test.sh oldest [PYTEST_ARGUMENT...]    the trainers, on the oldest releases that the extras allow
 #   test.sh lint                           ruff and mypy
 set -euo pipefail
 
@@ -13,7 +14,7 @@ source "$(dirname -- "${BASH_SOURCE[0]}")/environment.sh"
 cd "$REPOSITORY"
 
 lane=default
-case ${1:-} in servers | xla | device | lint)
+case ${1:-} in servers | xla | device | oldest | lint)
     lane=$1
     shift
     ;;
@@ -46,6 +47,12 @@ xla)
 device)
     "$ENVIRONMENT_PYTHON" -m tests.device.stand_in
     DISTCKPT_STAND_IN=1 run_tests tests/device "$@"
+    ;;
+oldest)
+    "$ENVIRONMENT_PYTHON" -m pip install --quiet --disable-pip-version-check --upgrade --no-deps --target .venv-oldest \
+        transformers==4.57.1 huggingface_hub==0.36.2 tokenizers==0.22.1 accelerate==1.10.0 peft==0.17.1 \
+        trl==0.24.0 datasets==4.1.1 lightning==2.5.0 pytorch-lightning==2.5.0
+    PYTHONPATH=$REPOSITORY/.venv-oldest run_tests tests/trainer/test_{attach,subclasses,lightning,fabric}.py "$@"
     ;;
 lint)
     "$ENVIRONMENT_PYTHON" -m ruff check .
