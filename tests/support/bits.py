@@ -29,8 +29,9 @@ def bits(value):
         return [list(value.shape), value.is_coalesced(), value._indices().tolist(), bits(value._values())]
     if value.layout != torch.strided:
         return [str(value.layout), bits(value.values()), bits(value.to_dense())]
+    plain = value.view(torch.uint8) if value.itemsize == 1 else value  # torch 2.9 cannot copy 4-bit floats
     return [
         str(value.dtype),
         list(value.shape),
-        bytes(value.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist()),
+        bytes(plain.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist()),
     ]
