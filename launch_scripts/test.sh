@@ -51,7 +51,7 @@ device)
 oldest)
     "$ENVIRONMENT_PYTHON" -m pip install --quiet --disable-pip-version-check --upgrade --no-deps --target .venv-oldest \
         transformers==4.57.1 huggingface_hub==0.36.2 tokenizers==0.22.1 accelerate==1.10.0 peft==0.17.1 \
-        trl==0.24.0 datasets==4.1.1 lightning==2.5.0 pytorch-lightning==2.5.0
+        torchao==0.13.0 trl==0.24.0 datasets==4.1.1 lightning==2.5.0 pytorch-lightning==2.5.0
     # The environment's own huggingface_hub announces a pytest plugin that the old one lacks.
     PYTHONPATH=$REPOSITORY/.venv-oldest run_tests -p no:huggingface_hub \
         tests/trainer/test_{attach,subclasses,lightning,fabric}.py "$@"
