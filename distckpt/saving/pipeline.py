@@ -281,6 +281,9 @@ def _write(ranks: Ranks, run: Run, save: Collected, assigned: _Assigned) -> _Fil
         if not ranks.leads:
             with suppress(CheckpointError):
                 writer.remove_files()
+                # Folders that this rank made behind that clean-up would look like a purged checkpoint.
+                if not run.root.walk(destination.name):
+                    run.root.remove_directory(destination.name)
         raise
 
 

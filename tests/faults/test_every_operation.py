@@ -16,9 +16,11 @@ import pytest
 import torch.distributed as dist
 
 from distckpt import CheckpointError, StorageError, list_checkpoints
+from distckpt.format.writer import CheckpointWriter
 from tests.faults.job import FORMATS, Job, damaged_in, files_in, fill, leftovers
 from tests.faults.operations import CHANGES, READS, WRITES, At, failing, in_a_fork, watching
 from tests.support.ranks import FORK, run_ranks
+from tests.unattended.support import eventually
 
 
 def combinations(*usual):
@@ -176,6 +178,25 @@ def test_ctrl_c_at_any_operation_leaves_the_root_sound_and_the_manager_usable(ro
     count = at_every_operation(root, options, 1, WRITES, lambda: signal.raise_signal(signal.SIGINT), judge)
     print(f"\ninterrupts: {count}")
     assert count > 60
+
+
+def test_a_rank_that_writes_on_behind_the_clean_up_leaves_no_folders(root, monkeypatch):
+    def write(*_):
+        if dist.get_rank() == 0:
+            raise KeyboardInterrupt
+        eventually(lambda: not (root / "step-00000001").exists())
+        (root / "step-00000001" / "model").mkdir(parents=True)
+        return []
+
+    def run(_):
+        with Job(root, format="sharded") as job:
+            with pytest.raises((CheckpointError, KeyboardInterrupt)):
+                job.commit(1)
+            dist.barrier()
+            assert not damaged_in(root)
+
+    monkeypatch.setattr(CheckpointWriter, "write", write)
+    run_ranks(2, run)
 
 
 def test_leftovers_of_many_kills_in_a_row_go_with_the_next_commit(root):
