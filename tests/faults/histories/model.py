@@ -44,6 +44,8 @@ class Model:
     """Each with the save below the loaded step that is the reason."""
     pinned: set = field(default_factory=set)
     """In the root."""
+    late: set = field(default_factory=set)
+    """The versions that were given a metric after their commit."""
     may_go: set = field(default_factory=set)
     """The versions that retention has let go of."""
     may_shrink: set = field(default_factory=set)
@@ -82,7 +84,10 @@ class Model:
         last, best, every = (plan.keep[name] for name in ("keep_last", "keep_best", "keep_every"))
         scored = [each for each in line if plan.metrics(each.step)]
         healthy = [each for each in line if not plan.diverged(each.step)]
-        whole = [*line[-(last or 1) :], *scored[-1:], *healthy[-1:]] if last or best or every else line
+        # A late metric makes its checkpoint the newest that has metrics.
+        newest_late = max((each.version for each in line if each.version in self.late), default=0)
+        measured = [each for each in scored[-1:] if each.version >= newest_late]
+        whole = [*line[-(last or 1) :], *measured, *healthy[-1:]] if last or best or every else line
         lasting = sorted(scored, key=lambda each: plan.metrics(each.step)["loss"])[: best or 0]
         lasting += [each for each in line if every and each.step % every == 0]
         return {each.version for each in whole}, {each.version for each in lasting}
