@@ -21,8 +21,9 @@ from tests.unattended.support import Gate, Hook, Outage, Run, names_in, steps_in
 
 
 def send(*numbers):
+    """To this thread, so that they have arrived on return. The process's would go to its main thread."""
     for number in numbers:
-        os.kill(os.getpid(), number)
+        signal.raise_signal(number)
 
 
 def stopped_at(run, steps, metrics=None):

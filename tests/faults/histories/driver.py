@@ -124,7 +124,7 @@ def _life(world, model, seed, ranks, mirror_is_down, mortal, counts):
                 model.pinned.discard(version)
             case "scored", [version]:
                 world.scored.add(version)
-                model.late.add(version)
+                model.score(version, parent)
                 counts["late metrics"] += 1
             case "mode", [name]:
                 counts[name] += 1

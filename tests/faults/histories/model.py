@@ -65,10 +65,18 @@ class Model:
 
     def commit(self, save, loaded, in_sight):
         self.saves[save.version] = save
-        line = self.ancestry(save.version)
         if loaded and save.parent == loaded and save.step < self.saves[loaded].step:
             earlier = [each.version for each in self.ancestry(loaded) if each.step == save.step]
             self.spared = dict.fromkeys({loaded, *earlier[-1:]} & in_sight, save.version) | self.spared
+        self.retain(save.version)
+
+    def score(self, version, newest):
+        """A late metric counts from the manager's next call, which need not be a save."""
+        self.late.add(version)
+        self.retain(newest)
+
+    def retain(self, newest):
+        line = self.ancestry(newest)
         versions, (whole, lasting) = {each.version for each in line} - self.spared.keys(), self.kept(line)
         self.may_go |= versions - whole - lasting
         self.may_shrink |= versions - whole
