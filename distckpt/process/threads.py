@@ -12,6 +12,8 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from distckpt.process import exiting
+
 T = TypeVar("T")
 Job = TypeVar("Job")
 
@@ -183,11 +185,12 @@ class Worker:
 
 def _work_through(jobs: queue.SimpleQueue[Any]) -> None:
     for work, outcome in iter(jobs.get, None):
-        try:
-            outcome.put((work(), None))
-        except BaseException as error:
-            outcome.put((None, error))
-        del work, outcome  # they may refer to the worker, which could then never be collected
+        with exiting.held_up():
+            try:
+                outcome.put((work(), None))
+            except BaseException as error:
+                outcome.put((None, error))
+            del work, outcome  # they may refer to the worker, which could then never be collected
 
 
 class Ticker:
@@ -197,9 +200,12 @@ class Ticker:
         reference, stopped = weakref.WeakMethod(method), threading.Event()
 
         def tick() -> None:
-            while not stopped.wait(seconds) and (alive := reference()) is not None:
-                alive()
-                del alive
+            while not stopped.wait(seconds):
+                with exiting.held_up():
+                    if exiting.begun.is_set() or (alive := reference()) is None:
+                        return
+                    alive()
+                    del alive
 
         self._stopped, self._thread = stopped, threading.Thread(target=tick, name=name, daemon=True)
         self._thread.start()
