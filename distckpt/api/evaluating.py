@@ -10,14 +10,14 @@ from distckpt.checkpoint import Checkpoint
 from distckpt.errors import CheckpointNotFoundError, Code, Failure
 from distckpt.format.manifest import as_numbers, seal, storable_metrics
 from distckpt.loading.selection import find
+from distckpt.process.places import open_directory
 from distckpt.run.amending import amend, follow
 from distckpt.run.amendments import LateMetrics
 from distckpt.run.catalog import Entry, examine, is_checkpoint_directory, require_root, step_of
-from distckpt.storage import PathLike, open_directory, require_directory
+from distckpt.storage import PathLike, require_directory
+from distckpt.storage.base import DEFAULT_TIMEOUT
 
 StorageOptions = Mapping[str, Any] | None
-
-_TIMEOUT = 600
 
 
 def add_metrics(
@@ -58,7 +58,7 @@ def watch(
         raise TypeError(f"timeout must be a number of seconds, or None to wait for ever, not {timeout!r}.")
     if timeout is not None and not 0 <= timeout <= math.inf:
         raise ValueError(f"timeout must be 0 seconds or more, not {timeout!r}.")
-    storage = open_directory(root, storage_options).within(_TIMEOUT)
+    storage = open_directory(root, storage_options).within(DEFAULT_TIMEOUT)
     require_directory(storage, for_writing=True)
     require_root(storage)
     next(checkpoints := follow(storage, metric, timeout))
@@ -87,7 +87,7 @@ def _committed(given: PathLike | Checkpoint, options: StorageOptions) -> Entry:
 
 def _at(path: PathLike, options: StorageOptions) -> Entry:
     """As an entry of its root, if it has its own name, so that a job there can be told."""
-    storage = open_directory(path, options).within(_TIMEOUT)
+    storage = open_directory(path, options).within(DEFAULT_TIMEOUT)
     require_directory(storage, for_writing=False)
     if not storage.exists():
         raise CheckpointNotFoundError(f"{storage.url()} does not exist. It may have been pruned.")
@@ -102,7 +102,7 @@ def _at(path: PathLike, options: StorageOptions) -> Entry:
     typed = os.fspath(path)
     parent, _, name = (typed if "://" in typed else storage.url()).rstrip("/").rpartition("/")
     if step_of(name) == entry.step:
-        in_root = examine(open_directory(parent or "/", options).within(_TIMEOUT), name)
+        in_root = examine(open_directory(parent or "/", options).within(DEFAULT_TIMEOUT), name)
         if in_root.save_id == entry.save_id:
             return in_root
     return entry

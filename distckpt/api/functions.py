@@ -18,13 +18,14 @@ from distckpt.loading.renaming import Rename
 from distckpt.loading.replicas import warn_of_first_replica
 from distckpt.loading.selection import Selection, with_checkpoint
 from distckpt.loading.weights import Weights, find_weights, load_weights
+from distckpt.process.places import keeping_threads, open_directory, open_file
 from distckpt.run.catalog import Entry
 from distckpt.run.coordinator import Run
 from distckpt.saving.single_file import write_file
 from distckpt.state.adapter import Context
 from distckpt.state.registry import adapt
 from distckpt.state.saved import rebuild
-from distckpt.storage import PathLike, Storage, open_directory, open_file
+from distckpt.storage import PathLike, Storage
 
 
 def load(
@@ -51,8 +52,8 @@ def load(
     call, distributed = Call("distckpt.load"), options.flag("distributed", distributed)
     with connected(call, process_group, distributed, options.seconds(timeout)) as ranks:
         with ranks.meeting(call), ranks.checking_arguments():
-            storage = open_directory(path, options.storage_options(storage_options))
-            storage = ranks.bounded(storage.within(ranks.timeout))
+            storage = open_directory(path, options.storage_options(storage_options), ranks.storage_threads)
+            storage = storage.reporting_to(ranks.progress)
             adapters = adapt(
                 state, Context(ranks.rank, ranks.size, options.flag("allow_pickle", allow_pickle))
             )
@@ -103,9 +104,9 @@ def read(
             restore.apply()
         return {name: value for name, (value, _) in items.items()}
 
-    return with_checkpoint(
-        open_directory(path, options.storage_options(storage_options)), "latest", read_items
-    )
+    with keeping_threads():
+        storage = open_directory(path, options.storage_options(storage_options))
+        return with_checkpoint(storage, "latest", read_items)
 
 
 def save_file(
@@ -134,8 +135,5 @@ def save_file(
 def _open_file(
     ranks: Ranks, path: PathLike, given: Mapping[str, Any] | None, *, for_writing: bool
 ) -> tuple[Storage, str]:
-    directory, name = ranks.storage_threads.run(
-        lambda: f"reach {open_directory(path, given).url()}",
-        lambda _: open_file(path, given, for_writing=for_writing, timeout=ranks.timeout),
-    )
-    return ranks.bounded(directory), name
+    directory, name = open_file(path, given, ranks.storage_threads, for_writing=for_writing)
+    return directory.reporting_to(ranks.progress), name

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from distckpt.checkpoint import Checkpoint
+from distckpt.process.places import keeping_threads, open_directory
 from distckpt.run.catalog import require_root
 from distckpt.run.history import survey
-from distckpt.storage import PathLike, open_directory, require_directory
+from distckpt.storage import PathLike, require_directory
 
 
+@keeping_threads()
 def list_checkpoints(root: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> list[Checkpoint]:
     """A root's committed checkpoints, oldest first. Only reads, and is safe beside a running job."""
     storage = open_directory(root, storage_options)

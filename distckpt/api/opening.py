@@ -28,6 +28,8 @@ def open_run(
         root, *mirrors = open_directories(locations, options.storage_options)
         root = ranks.bounded(root.within(options.timeout), progress)
         mirrors = [each.reporting_to(progress) for each in mirrors]  # caught up with later, not waited for
+        for each in mirrors:
+            each.timeout_if_throttled = options.timeout
     mirror, coordinator, format = next(iter(mirrors), None), None, options.format
     with ExitStack() as cleanup, ExitStack() as on_failure:
         with ranks.together("looking at the root"):

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from distckpt.cli import commands, terminal
 from distckpt.cli.terminal import Status, UsageError
 from distckpt.errors import CheckpointError, Code, Failure
+from distckpt.process.places import keeping_threads
 
 _STATUSES = {
     Code.DAMAGED: Status.BAD_CHECKPOINT,
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             commands.parse(arguments or ["--help"], given)
         except SystemExit:  # it has shown the help
             return Status.OK if arguments else Status.USAGE
-        with _warnings_shown(), _termination_unwinds():
+        with _warnings_shown(), _termination_unwinds(), keeping_threads():
             return commands.run(given)
     except UsageError as error:
         command = f"distckpt {given.command}" if given.command else "distckpt"

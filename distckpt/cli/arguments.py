@@ -6,8 +6,9 @@ from typing import Any
 
 from distckpt.cli.terminal import Styled, UsageError, json_number
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, CorruptCheckpointError
+from distckpt.process.places import open_directory
 from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, step_of
-from distckpt.storage import Storage, open_directory
+from distckpt.storage import Storage
 
 _STYLES = {"ok": "green", "damaged": "bold red", "incomplete": "yellow", "newer": "yellow"}
 

@@ -17,8 +17,9 @@ from distckpt.convert.foreign.seal import Folder, State
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, CorruptCheckpointError
 from distckpt.format.foreign.source import Source
 from distckpt.format.reporting import Meter
+from distckpt.process.places import open_directory, real_path
 from distckpt.run.retention import Retention
-from distckpt.storage import Storage, open_directory
+from distckpt.storage import Storage
 
 _STATUSES = {
     State.SEALED: "ok",
@@ -90,7 +91,7 @@ def imported(folder: Folder, out: str, items: Sequence[str] | None, allow_pickle
     from distckpt.convert.foreign.importing import import_checkpoint
 
     url, parts = folder.source.url(), layout_of(folder.source.sizes).parts
-    if f"{os.path.realpath(out)}/".startswith(f"{os.path.realpath(url)}/"):
+    if f"{real_path(out)}/".startswith(f"{real_path(url)}/"):
         raise CheckpointPathError(f"{out} is in the checkpoint's own folder. Export to another place.")
     only = arguments.chosen_items(items, parts) if items else None
     if only is None and items is not None:

@@ -12,9 +12,10 @@ from distckpt.cli.checking import Problem, check
 from distckpt.cli.terminal import Status
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError
 from distckpt.format.reporting import Meter, Progress
+from distckpt.process.places import open_directory
 from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, was_pruned
 from distckpt.run.history import survey
-from distckpt.storage import Storage, open_directory
+from distckpt.storage import Storage
 
 if TYPE_CHECKING:
     from distckpt.convert.foreign.diagnosis import Diagnosis

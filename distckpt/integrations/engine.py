@@ -103,8 +103,8 @@ class Engine(ExitStack):
     def ours(self, path: PathLike) -> str | None:
         """The path's URL if it is a checkpoint or a root of ours, and None if it is the trainer's own."""
 
-        def look(_: Ranks) -> str | None:
-            storage = self._directory(path)
+        def look(ranks: Ranks) -> str | None:
+            storage = ranks.bounded(self._directory(path).within(ranks.timeout))
             if storage.blocking_file() is not None:
                 return None
             has_steps = any(step_of(name) is not None for name in storage.listing().directories)

@@ -13,11 +13,13 @@ from typing import Any
 from fsspec.core import url_to_fs
 
 from distckpt.api.options import item_names
+from distckpt.comm.ranks import Ranks
 from distckpt.integrations.engine import KEEP_OPTIONS, Engine, check_names, require_methods
 from distckpt.integrations.lightning_engine import Fit, is_own_file, point_at_best
 from distckpt.integrations.lightning_state import TrainerItem
 from distckpt.run.retention import Retention
 from distckpt.storage import PathLike
+from distckpt.storage.credentials import without_credentials
 
 __all__ = ["attach"]
 
@@ -129,22 +131,29 @@ class _Call:
         for saver in _savers(self._pl, trainer):
             # Each job gets a logger's version of its own, so the earlier one has another number.
             folders.add(re.sub(r"version_\d+(?=/checkpoints$)", "version_*", str(saver.dirpath)))
-        found = self._engine.on_leader("looking for Lightning's checkpoints", lambda _: _newest_file(folders))
+
+        def look(ranks: Ranks) -> str | None:
+            return ranks.storage_threads.run(
+                lambda: f"look in {without_credentials(trainer.default_root_dir)}",
+                lambda watch: _newest_file(folders, partial(watch.step_out, ranks.progress)),
+            )
+
+        found = self._engine.on_leader("looking for Lightning's checkpoints", look)
         if found and trainer.is_global_zero:
             logger.warning("%s has no checkpoint yet, so the run goes on from %s.", self._engine.root, found)
         return found
 
 
-def _newest_file(folders: set[str]) -> str | None:
+def _newest_file(folders: set[str], progress: Callable[[], None]) -> str | None:
     """The latest step in the folder that was last written to."""
     files: list[tuple[float, str]] = []
     for folder in folders:
         system, path = url_to_fs(folder)
-        files += [
-            (system.modified(each).timestamp(), system.unstrip_protocol(each) if "://" in folder else each)
-            for each in system.glob(f"{path}/*.ckpt")
-            if not _has_weights_only(system, each)
-        ]
+        for each in system.glob(f"{path}/*.ckpt"):
+            if not _has_weights_only(system, each):
+                url = system.unstrip_protocol(each) if "://" in folder else each
+                files.append((system.modified(each).timestamp(), url))
+            progress()
     if not files:
         return None
 

@@ -21,11 +21,12 @@ from distckpt.convert.foreign.folders import TRAINER_STATE, evaluated
 from distckpt.errors import CheckpointNotFoundError
 from distckpt.integrations.engine import Engine, has_workers, replaced, require_methods, unsupported_release
 from distckpt.integrations.trainer_output import newest_good
+from distckpt.process.places import open_directory
 from distckpt.state.accelerate.position import Position
 from distckpt.state.declared import Replicated
 from distckpt.state.hooked import Hooked
 from distckpt.state.trainable import Trainable
-from distckpt.storage import PathLike, open_directory
+from distckpt.storage import PathLike
 
 logger = logging.getLogger("distckpt")
 
@@ -147,7 +148,10 @@ class Run:
         elif not engine.has_checkpoints():
             output = trainer.args.output_dir
             own = engine.on_leader(
-                "verifying checkpoints", lambda ranks: newest_good(open_directory(output), ranks.progress)
+                "verifying checkpoints",
+                lambda ranks: newest_good(
+                    open_directory(output, None, ranks.storage_threads), ranks.progress
+                ),
             )
             if own is None and given:
                 raise CheckpointNotFoundError(

@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import sys
+from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
@@ -23,10 +24,10 @@ from distckpt.format.manifest import FileEntry
 from distckpt.format.reporting import Meter
 from distckpt.integrations import engine, trainer_engine
 from distckpt.integrations.trainer_output import Output, newest_good
+from distckpt.process.places import in_time, open_directory
 from distckpt.run import probe
 from distckpt.run.retention import Retention
-from distckpt.storage import PathLike, Storage, open_directory, posix, require_directory
-from distckpt.storage.local import LocalStorage
+from distckpt.storage import PathLike, Storage, posix, require_directory
 
 __all__ = ["CheckpointCallback", "attach", "latest_checkpoint"]
 
@@ -64,7 +65,7 @@ def latest_checkpoint(output_dir: PathLike, *, timeout: float = 600, distributed
     together = options.flag("distributed", distributed) and has_group
     with connected(call, None, together, options.seconds(timeout)) as ranks, ranks.meeting(call):
         newest: str | None = ranks.on_leader(
-            "verifying checkpoints", lambda: newest_good(_open(output_dir), ranks.progress), str | None
+            "verifying checkpoints", lambda: newest_good(_open(ranks, output_dir), ranks.progress), str | None
         )
     return newest
 
@@ -160,7 +161,7 @@ class _Run:
         try:
             with ranks.meeting(call):
                 with ranks.checking_arguments():
-                    self._storage = _open(args.output_dir or "", for_writing=True)
+                    self._storage = _open(ranks, args.output_dir or "", for_writing=True)
                 self._require_shared()
                 ranks.on_leader("looking at output_dir", lambda: self._begin(start))
         except BaseException:
@@ -233,7 +234,7 @@ class _Run:
         entries = []
         for path, size in share.items():
             entries.append(FileEntry(path, size, checksum_of(source, path)))
-            _sync(source.url(path))
+            in_time(self._storage, "sync", f"{source.name}/{path}", partial(_sync, source.url(path)))
         return entries
 
     # What follows runs on rank 0.
@@ -267,9 +268,9 @@ class _Run:
         logger.info("sealed %s%s", folder_name(state.global_step), gone)
 
 
-def _open(output_dir: PathLike, for_writing: bool = False) -> Storage:
-    storage = open_directory(output_dir)
-    if not isinstance(storage, LocalStorage):
+def _open(ranks: Ranks, output_dir: PathLike, for_writing: bool = False) -> Storage:
+    storage = open_directory(output_dir, None, ranks.storage_threads)
+    if not os.path.isabs(storage.url()):
         raise CheckpointPathError(
             f"{storage.url()} is a URL, and the Trainer uses local or mounted paths only."
         )

@@ -11,12 +11,14 @@ import threading
 import time
 
 from distckpt.errors import StorageError
-from distckpt.process.threads import before_threads_stop
+from distckpt.process.threads import before_threads_stop, join
 from distckpt.storage import Storage, posix
 
 logger = logging.getLogger("distckpt")
 
 LEASE_SECONDS = 120
+_RELEASE_SECONDS = 30
+"""A hold that cannot be removed in this time is left to lapse."""
 
 HOLD = re.compile(
     r"\.distckpt-watch-(?P<machine>[0-9a-f]{16})-(?P<pid>[0-9]{1,9})-[0-9a-f]{8}"
@@ -50,13 +52,12 @@ class Hold:
         if self._pid != os.getpid() or self._released.is_set():  # a fork has only a copy of the watcher
             return
         self._released.set()
-        if self._thread is not threading.current_thread():  # the collector may run on any thread
-            self._thread.join()
-            self._remove(keeping=0)
+        join(self._thread, _RELEASE_SECONDS)
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(LEASE_SECONDS / 6):
             self._renew()
+        self._remove(keeping=0)
 
     def _renew(self) -> None:
         with self._lock:

@@ -26,6 +26,9 @@ Span = tuple[int, int]
 TEMPORARY_PREFIX = ".distckpt-tmp-"
 """How the name of a file starts while `publish` is writing it."""
 
+DEFAULT_TIMEOUT = 600.0
+"""Seconds, for the calls that take no `timeout`."""
+
 _HELD_OPEN = (".nfs", ".fuse_hidden", ".smbdelete", ".__smb", ".__afs")
 
 
@@ -79,6 +82,9 @@ class Storage(ABC):
 
     timeout: float | None = None
     """The caller's, within which passing faults are retried. Without one, that goes on for a short while."""
+
+    timeout_if_throttled: float = DEFAULT_TIMEOUT
+    """Stands in for a `timeout` of None while the server asks us to slow down."""
 
     on_progress: Callable[[], None] = staticmethod(lambda: None)
     """Called, from any thread, whenever an operation or a part of a long one has succeeded."""

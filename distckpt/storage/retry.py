@@ -23,7 +23,6 @@ FIRST_WAIT = 0.1
 LONGEST_WAIT = 10.0
 PATIENCE = 20.0
 """Seconds for a fault to pass, where the caller has no timeout."""
-PATIENCE_IF_THROTTLED = 120.0
 ATTEMPTS_IF_UNSEEN = 5
 
 _AFTERMATH = 10.0
@@ -151,9 +150,10 @@ class RetryingStorage(Storage):
 
     def _patience(self, throttled: bool = False) -> float:
         """Seconds to go on trying. They end before the timeout, so that the ranks hear the real cause."""
-        if self.timeout is None:
-            return PATIENCE_IF_THROTTLED if throttled else PATIENCE
-        return self.timeout - min(self.timeout / 4, 2 + self.timeout / 50)
+        if self.timeout is None and not throttled:
+            return PATIENCE
+        timeout = self.timeout or self.timeout_if_throttled
+        return timeout - min(timeout / 4, 2 + timeout / 50)
 
     def _has_just_given_up(self) -> bool:
         return self.timeout is not None and monotonic() - self._gave_up < _AFTERMATH

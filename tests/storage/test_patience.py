@@ -53,12 +53,29 @@ def test_each_call_outlasts_minutes_of_throttling_within_its_timeout(proxy, plac
             assert sum(waits) >= 200 * number
 
 
-@on("s3")
-def test_a_call_with_no_timeout_outlasts_half_a_minute_of_throttling(proxy, storage, waits):
-    proxy.spoil(throttle(waits, 30))
+@on("gcs")
+def test_a_call_with_no_timeout_outlasts_minutes_of_throttling_but_not_ten(proxy, place, storage, waits):
+    proxy.spoil(throttle(waits, 400))
     put(storage, "file")
-    assert sum(waits) >= 30
+    assert sum(waits) >= 400
     assert get(storage, "file") == b"data"
+    waits.clear()
+    proxy.rules.clear()
+    proxy.spoil(faults.refuse(503, "SlowDown"))
+    with pytest.raises(StorageError, match="503"):
+        distckpt.list_checkpoints(place.url, storage_options=place.options)
+    assert 500 < sum(waits) < 600
+
+
+@on("gcs")
+def test_the_mirror_outlasts_throttling_within_the_managers_timeout(proxy, place, waits, tmp_path):
+    options = {"mirror": place.url, "storage_options": place.options, "timeout": 1000}
+    with CheckpointManager(tmp_path, {"weights": torch.ones(3)}, **options) as manager:
+        proxy.spoil(throttle(waits, 700))
+        manager.save(1)
+        manager.wait()
+    assert sum(waits) >= 700
+    assert [each.step for each in distckpt.list_checkpoints(place.url, storage_options=place.options)] == [1]
 
 
 @on("s3", "gcs", "azurite")

@@ -19,12 +19,13 @@ from distckpt.convert.export.source import Feed, ItemReader
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, UnsupportedValueError
 from distckpt.format.index import Item
 from distckpt.format.reporting import Progress
+from distckpt.process.places import open_directory, open_file, real_path
 from distckpt.run.catalog import Entry, step_of
 from distckpt.state import rng
 from distckpt.state.adapter import MODULE, OPTIMIZER
 from distckpt.state.modules import peft_notes
 from distckpt.state.trainable import BASE_NOTE
-from distckpt.storage import Storage, open_directory, open_file, require_directory
+from distckpt.storage import Storage, require_directory
 
 _SUFFIXES = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".bin": "pt", ".ckpt": "ckpt"}
 
@@ -182,7 +183,7 @@ def _destination(entry: Entry, out: str, format: str) -> tuple[Storage, str]:
 
 
 def _require_outside_checkpoints(entry: Entry, url: str) -> None:
-    source, target = _resolved(entry.url), _resolved(url)
+    source, target = real_path(entry.url), real_path(url)
     root = source.rpartition("/")[0]
     beside = target.startswith(f"{root}/") and step_of(target[len(root) + 1 :].partition("/")[0]) is not None
     if beside or f"{target}/".startswith(f"{source}/"):
@@ -190,7 +191,3 @@ def _require_outside_checkpoints(entry: Entry, url: str) -> None:
             f"{url} is in a checkpoint's directory, which is written once and pruned "
             "as a whole. Export to another place."
         )
-
-
-def _resolved(url: str) -> str:
-    return url.rstrip("/") if "://" in url else os.path.realpath(url)

@@ -15,8 +15,9 @@ from distckpt.errors import CheckpointPathError
 from distckpt.format.foreign.files import SHARD, Form, check_file, form_of
 from distckpt.format.foreign.source import Findings, Problem, Source, as_file, beside
 from distckpt.format.reporting import Meter, Progress
+from distckpt.process.places import open_directory
 from distckpt.run.catalog import step_of
-from distckpt.storage import PathLike, Storage, open_directory
+from distckpt.storage import PathLike, Storage
 
 DCP = "DCP checkpoint"
 OUTPUT = "Trainer output directory"

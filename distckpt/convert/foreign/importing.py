@@ -37,13 +37,14 @@ from distckpt.format.foreign.source import Source
 from distckpt.format.manifest import LARGEST_MANIFEST, step_number
 from distckpt.format.reporting import Meter, Progress, some
 from distckpt.format.snapshot import ItemSnapshot, SavedItem
+from distckpt.process.places import open_directory
 from distckpt.run.catalog import require_root
 from distckpt.run.coordinator import Coordinator, Run
 from distckpt.run.history import History, survey
 from distckpt.run.retention import Retention
 from distckpt.saving.pipeline import SaveRequest, collect, store
 from distckpt.state.adapter import Adapter, Restore
-from distckpt.storage import PathLike, Storage, open_directory, require_directory
+from distckpt.storage import PathLike, Storage, require_directory
 from distckpt.storage.base import Content
 
 _CONFIG = "config.json"
@@ -85,7 +86,8 @@ def import_checkpoint(
     with closing(found.source):
         items = Items()
         candidates = _read(found, allow_pickle, items, only)
-        items.add_all(candidates)
+        in_time = partial(found.source.in_time, found.file or "")  # for what may touch mapped tensors
+        in_time(lambda: items.add_all(candidates))
         if not any(snapshot.tensors for snapshot in items.snapshots.values()) and items.omitted:
             raise UnsupportedValueError(f"{found.url} has nothing to import. {items.omitted[0].reason}")
         if not items.snapshots:
@@ -93,10 +95,11 @@ def import_checkpoint(
         if "model" in items.snapshots and not found.file and _CONFIG in found.source.sizes:
             config = found.source.head(_CONFIG, LARGEST_MANIFEST).decode(errors="replace")
             items.snapshots["model"].notes[_CONFIG] = config
-        recorded, metrics = _recorded_step(found, candidates, items.notes if step is None else [])
+        notes = items.notes if step is None else []
+        recorded, metrics = in_time(lambda: _recorded_step(found, candidates, notes))
         if step is None:
             _require_later(target, step := recorded)
-        checkpoint = _commit(_metered(target, meter), step, metrics, items.snapshots)
+        checkpoint = _commit(_fed_from(target, found), step, metrics, items.snapshots)
     meter.finish()
     items.notes.append(
         f"To resume, name the items {some(items.snapshots, 20)} in the manager's state"
@@ -265,13 +268,15 @@ def _commit(
         return store(ranks, run, collect(ranks, run, request, None, None)).checkpoint
 
 
-def _metered(storage: Storage, meter: Meter) -> Storage:
-    write = storage.write
+def _fed_from(storage: Storage, found: Found) -> Storage:
+    """The content of what it writes is the source's: under that one's deadline, and counted by its meter."""
+    write, source = storage.write, found.source
 
     def counting(content: Content) -> Iterator[bytes | memoryview]:
-        for buffer in content():
+        advance = partial(next, iter(content()), None)
+        while (buffer := source.in_time(found.file or "", advance)) is not None:
             yield buffer
-            meter.advance(len(buffer))
+            source.meter.advance(len(buffer))
 
     vars(storage)["write"] = lambda path, content, size: write(path, partial(counting, content), size)
     return storage

@@ -17,7 +17,7 @@ import safetensors.torch
 from distckpt.errors import CorruptCheckpointError, UnsupportedValueError
 from distckpt.format.datafile import DTYPES, RESERVED_NAME
 from distckpt.format.foreign.pickles import Outline, legacy_size, load_torch, tensors_in
-from distckpt.format.foreign.source import CHUNK, Findings, Problem, Source, os_errors
+from distckpt.format.foreign.source import CHUNK, Findings, Problem, Source
 from distckpt.format.manifest import LARGEST_MANIFEST, Count
 from distckpt.format.reporting import counted, some
 
@@ -88,7 +88,7 @@ def check_file(source: Source, path: str, *, deep: bool, allow_pickle: bool = Fa
     if form is Form.SAFETENSORS:
         return _check_safetensors(source, path)[0]
     if form is Form.ARCHIVE:
-        with os_errors(source.url(path)), open(source.local(path), "rb") as file:
+        with source.file(path) as file:
             return check_archive(file, source.url(path), source.meter.advance if deep else None)
     if form is Form.LEGACY:
         return _check_legacy(source, path, allow_pickle) if deep else Findings()
@@ -105,7 +105,7 @@ def check_file(source: Source, path: str, *, deep: bool, allow_pickle: bool = Fa
 
 
 def read_file(source: Source, path: str, allow_pickle: bool) -> Any:
-    """What a checked file holds. Its tensors are mapped, except in torch's old format."""
+    """What a checked file holds. Its tensors are mapped (see `Source.in_time`), unless its format is old."""
     form, url = form_of(source, path), source.url(path)
     if form is Form.INDEX:
         listed = shards_listed(source, path)
@@ -116,12 +116,12 @@ def read_file(source: Source, path: str, allow_pickle: bool) -> Any:
     local = source.local(path)
     if form is Form.SAFETENSORS:
         try:
-            return safetensors.torch.load_file(local)
+            return source.in_time(path, lambda: safetensors.torch.load_file(local))
         except safetensors.SafetensorError as error:
             raise CorruptCheckpointError(f"{url} is malformed: {str(error)!r:.300}") from error
     if form is Form.ARCHIVE and not local.endswith(".safetensors"):  # torch.load would go by that name
-        return load_torch(local, url, allow_pickle, mmap=True)
-    with os_errors(url), open(local, "rb") as file:
+        return source.in_time(path, lambda: load_torch(local, url, allow_pickle, mmap=True))
+    with source.file(path) as file:
         return load_torch(file, url, allow_pickle)
 
 
@@ -205,7 +205,7 @@ def _without_storage(hollow: list[str], shapes: Mapping[str, Sequence[int]]) -> 
 
 def _check_legacy(source: Source, path: str, allow_pickle: bool) -> Findings:
     # The newest torch loads this format only by running its pickle, so the length is checked without it.
-    with os_errors(source.url(path)), open(source.local(path), "rb") as file:
+    with source.file(path) as file:
         try:
             whole = legacy_size(file) <= file.seek(0, io.SEEK_END)
         except (EOFError, pickle.UnpicklingError):

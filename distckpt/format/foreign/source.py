@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import errno
+import io
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any, TypeVar
 
 from distckpt.errors import StorageError
 from distckpt.format.reporting import Meter
-from distckpt.storage import PathLike, Storage, open_directory, open_file
+from distckpt.process.places import in_time, open_directory, open_file
+from distckpt.storage import PathLike, Storage
 from distckpt.storage.base import Reader, Span
 
+T = TypeVar("T")
+
 CHUNK = 1 << 20
+_BUFFER = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,25 @@ class Source:
                 self.meter.advance(len(record))
                 yield record
 
+    @contextmanager
+    def file(self, path: str) -> Iterator[IO[bytes]]:
+        """For other libraries to read. What they make of a failure of the storage does not count."""
+        if not _is_local(self.storage):
+            with os_errors(self.url(path)), open(self.local(path), "rb") as copy:
+                yield copy
+            return
+        with os_errors(self.url(path)), self.open(path, []) as reader:
+            file = _File(reader, self.sizes[path])
+            try:
+                yield io.BufferedReader(file, _BUFFER)
+            finally:
+                if file.failure is not None:
+                    raise file.failure
+
+    def in_time(self, path: str, work: Callable[[], T]) -> T:
+        """Run what maps a file, or touches memory that is mapped from it, under the storage's deadline."""
+        return in_time(self.storage, "read", self._full(path), work)
+
     def local(self, path: str) -> str:
         """A path on this machine, so that the file can be mapped. A remote file is downloaded."""
         if _is_local(self.storage):
@@ -126,23 +151,55 @@ class Source:
         return f"{self.name}/{path}".strip("/")
 
 
+class _File(io.RawIOBase):
+    def __init__(self, reader: Reader, size: int) -> None:
+        self._reader, self._size, self._position = reader, size, 0
+        self.failure: StorageError | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer).cast("B")[: max(self._size - self._position, 0)]
+        if self.failure is not None:  # or each further try would wait again
+            raise self.failure
+        try:
+            self._reader.read_into(self._position, wanted)
+        except StorageError as error:
+            self.failure = error
+            raise
+        self._position += len(wanted)
+        return len(wanted)
+
+
 def as_file(location: PathLike, options: Mapping[str, Any] | None) -> tuple[Storage, str] | None:
     """The directory and the name, if a regular file is there."""
     storage = open_directory(location, options)
     if storage.blocking_file() != storage.url():
         return None
     directory, name = open_file(location, options, for_writing=False)
-    return None if _is_local(directory) and not os.path.isfile(storage.url()) else (directory, name)
+    return None if _is_local(directory) and directory.size(name) is None else (directory, name)
 
 
 def beside(storage: Storage, meter: Meter) -> Source:
     """The files directly in a directory, which may be a home directory with much else below it."""
     if not _is_local(storage):
         return Source.of_directory(storage, "", meter)
-    with os_errors(storage.url()), os.scandir(storage.url()) as entries:
-        return Source(
-            storage, "", {each.name: each.stat().st_size for each in entries if each.is_file()}, meter
-        )
+
+    def sizes() -> dict[str, int]:
+        with os_errors(storage.url()), os.scandir(storage.url()) as entries:
+            return {each.name: each.stat().st_size for each in entries if each.is_file()}
+
+    return Source(storage, "", in_time(storage, "list", "", sizes), meter)
 
 
 def _is_local(storage: Storage) -> bool:

@@ -19,7 +19,7 @@ from distckpt.format.foreign.files import (
     shards_listed,
 )
 from distckpt.format.foreign.source import Findings, Source
-from distckpt.format.memory import Stretch, bytes_of, copy_into, is_flat, region, runs
+from distckpt.format.memory import SLAB, Stretch, bytes_of, copy_into, is_flat, region, runs, whole_runs
 from distckpt.format.reporting import some
 from distckpt.format.snapshot import ItemSnapshot, SavedItem, Targets, TensorSpec
 from distckpt.process.threads import in_parallel
@@ -48,7 +48,7 @@ class WeightsReader:
     """
 
     def __init__(self, source: Source, path: str, rank: int, world_size: int, allow_pickle: bool) -> None:
-        self._source, self._allow_pickle = source, allow_pickle
+        self._source, self._path, self._allow_pickle = source, path, allow_pickle
         self.done = 0
         """About how many bytes it has read, for a progress line."""
         _require_sound(check_file(source, path, deep=False), source.url(path))
@@ -67,7 +67,8 @@ class WeightsReader:
     def saved(self, flatten: Callable[[Mapping[str, Any]], ItemSnapshot]) -> SavedItem:
         """`flatten` gets what torch has loaded, which may be more than dense tensors."""
         stored = {key: each for key, each in self._state.items() if isinstance(each, _Stored)}
-        loaded = flatten({key: each for key, each in self._state.items() if key not in stored})
+        mapped = {key: each for key, each in self._state.items() if key not in stored}
+        loaded = self._source.in_time(self._path, lambda: flatten(mapped))
         self._tensors = {key: each.pieces[0].data for key, each in loaded.tensors.items()}
         self._tensors.update(stored)
         fields = {key: each.tree for key, each in loaded.fields.items()} | {k: {"tensor": k} for k in stored}
@@ -81,9 +82,7 @@ class WeightsReader:
             for key, pieces in (pair for item in targets.values() for pair in item.items()):
                 for offsets, data in pieces:
                     if isinstance(stored := self._tensors[key], torch.Tensor):
-                        copy_into(data, region(stored, offsets, tuple(data.shape)))
-                        self._source.meter.advance(data.nbytes)
-                        self.done += data.nbytes
+                        self._copy_mapped(region(stored, offsets, tuple(data.shape)), data)
                         continue
                     dtype, shape = stored.spec
                     for run in runs(shape, offsets, tuple(data.shape), dtype.itemsize):
@@ -92,6 +91,14 @@ class WeightsReader:
                         by_file[stored.path].append(_Read(start, end, dtype, run, data))
         size = sum(read.end - read.start for reads in by_file.values() for read in reads)
         in_parallel(self._read_file, list(by_file.items()), self._source.storage.threads_for(size))
+
+    def _copy_mapped(self, mapped: torch.Tensor, target: torch.Tensor) -> None:
+        """By way of a slab, so that a page which arrives after the deadline cannot reach the target."""
+        for run in whole_runs(tuple(mapped.shape), mapped.itemsize, SLAB):
+            slab = self._source.in_time(self._path, mapped[run.target].clone)
+            copy_into(target[run.target], slab)
+            self._source.meter.advance(slab.nbytes)
+            self.done += slab.nbytes
 
     def _read_file(self, work: tuple[str, list[_Read]], check: Callable[[], None]) -> None:
         path, reads = work[0], sorted(work[1], key=lambda read: read.start)
