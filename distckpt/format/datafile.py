@@ -150,33 +150,36 @@ class Part(msgspec.Struct):
     files: list[DataFile]
 
 
-def hashed(buffers: Iterable[memoryview], checksums: list[str]) -> Iterator[memoryview]:
-    """Pass one extent's bytes on, a block at a time, appending each block's checksum on the way."""
-    partial, filled = xxhash.xxh3_64(), 0
-    for buffer in buffers:
-        while buffer:
-            cut, buffer = buffer[: BLOCK - filled], buffer[BLOCK - filled :]
-            partial.update(cut)
-            filled += len(cut)
-            if filled == BLOCK:
-                checksums.append(partial.hexdigest())
-                partial.reset()
-                filled = 0
-            yield cut
-    if filled:
-        checksums.append(partial.hexdigest())
+class Checksums:
+    """Those of one extent after another, from their bytes in parts of any size."""
+
+    def __init__(self) -> None:
+        self._found: list[str] = []
+        self._partial, self._filled = xxhash.xxh3_64(), 0
+
+    def add(self, buffer: memoryview) -> None:
+        while (room := BLOCK - self._filled) <= len(buffer):
+            self._partial.update(buffer[:room])
+            self._end_block()
+            buffer = buffer[room:]
+        self._partial.update(buffer)
+        self._filled += len(buffer)
+
+    def end_extent(self) -> str:
+        if self._filled:
+            self._end_block()
+        found, self._found = self._found, []
+        return "".join(found)
+
+    def _end_block(self) -> None:
+        self._found.append(self._partial.hexdigest())
+        self._partial.reset()
+        self._filled = 0
 
 
-def checksums_of(buffers: Iterable[memoryview], progress: Callable[[], None]) -> str:
-    checksums: list[str] = []
-    for _ in hashed(buffers, checksums):
-        progress()
-    return "".join(checksums)
-
-
-def whole_blocks(extent: Extent, position: int, start: int, end: int) -> Span:
-    """What must be read of the file to verify an extent's bytes from `start` to `end`."""
-    return position + start // BLOCK * BLOCK, position + min(-(-end // BLOCK) * BLOCK, extent.size)
+def whole_blocks(size: int, start: int, end: int) -> Span:
+    """What must be read of an extent of this size to verify its bytes from `start` to `end`."""
+    return start // BLOCK * BLOCK, min(-(-end // BLOCK) * BLOCK, size)
 
 
 class VerifiedFile:
@@ -192,6 +195,9 @@ class VerifiedFile:
 
     def read_into(self, extent: Extent, position: int, start: int, out: memoryview) -> None:
         """Fill `out` from byte `start` of the extent at `position`. Whole blocks go straight there."""
+        if len(out) == extent.size <= BLOCK:
+            self._read_block(extent, position, 0, out)
+            return
         end = start + len(out)
         for low in range(start // BLOCK * BLOCK, end, BLOCK):
             high = min(low + BLOCK, extent.size)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -18,20 +19,31 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from distckpt.format.datafile import VerifiedFile, whole_blocks
-from distckpt.format.index import Dims, Sharing, StoredTensor, address, copy_for
+from distckpt.format.index import Box, Dims, Sharing, StoredTensor, address, copy_for
 from distckpt.format.memory import Stretch, bytes_of, copy_into, is_flat, region, runs
-from distckpt.format.snapshot import SavedItem, Targets, TensorSpec
+from distckpt.format.pinned import Lane, borrowed, has_streams
+from distckpt.format.snapshot import Piece, SavedItem, Targets, TensorSpec
 from distckpt.format.stored import Location, StoredCheckpoint
 from distckpt.process.threads import in_parallel
+from distckpt.storage.base import Span
+
+
+class _Overlap(NamedTuple):
+    """The part of one saved piece that belongs in one live piece. Tensors that are cut alike share it."""
+
+    box: Box
+    dtype: torch.dtype
+    start: Dims
+    """Within the saved piece."""
+    runs: list[Stretch]
+    spans: list[Span]
+    """What the runs need of the piece's bytes."""
+    request: ReadItem
 
 
 class _Read(NamedTuple):
-    """The part of one saved piece that belongs in one live piece."""
-
     location: Location
-    dtype: torch.dtype
-    runs: list[Stretch]
-    request: ReadItem
+    overlap: _Overlap
     target: torch.Tensor
 
 
@@ -45,6 +57,8 @@ class CheckpointReader(StorageReader):
         """About how many bytes it has read, for a progress line."""
         self._copies: dict[str, tuple[str, StoredTensor]] = {}
         self._layouts: dict[tuple[int, str], TensorStorageMetadata] = {}
+        self._overlaps: dict[tuple[object, ...], list[_Overlap]] = {}
+        self._lanes: list[Lane] = []
 
     def item(self, name: str, rank: int = 0) -> SavedItem:
         """An item as one of the ranks that saved it would see it."""
@@ -70,19 +84,42 @@ class CheckpointReader(StorageReader):
 
     def fill(self, targets: Mapping[str, Targets]) -> None:
         """Read tensors, by item and key, into the given pieces."""
-        wanted = []
+        reads = []
         for name, item in targets.items():
             for key, pieces in item.items():
-                pieces = [piece for piece in pieces if piece.data.numel()]
-                live = [_chunk(offsets, data.shape) for offsets, data in pieces]
-                for request in create_read_items_for_chunk_list(
-                    key := f"{name}/{key}", self._saved(key), live
-                ):
-                    target = pieces[request.dest_index.index or 0].data
-                    if target.shape != request.lengths:
-                        target = region(target.detach(), request.dest_offsets, request.lengths)
-                    wanted.append((request, target))
-        self._read(wanted)
+                key = f"{name}/{key}"
+                for piece in pieces:
+                    for overlap in self._overlaps_with(key, piece):
+                        target, request = piece.data, overlap.request
+                        if target.shape != request.lengths:
+                            target = region(target.detach(), request.dest_offsets, request.lengths)
+                        reads.append(self._locate(key, overlap, target))
+        self._read(reads)
+
+    def _overlaps_with(self, key: str, piece: Piece) -> list[_Overlap]:
+        """DCP is asked once for each pair of a saved layout and a live box."""
+        _, copy = self._copies[key]
+        offsets, sizes = tuple(piece.offsets), piece.data.shape
+        if (found := self._overlaps.get(alike := (copy.layout, copy.dtype, offsets, sizes))) is None:
+            live = [] if 0 in sizes else [_chunk(offsets, sizes)]
+            requests = create_read_items_for_chunk_list(key, self._saved(key), live)
+            found = self._overlaps[alike] = [self._overlap(request) for request in requests]
+        return found
+
+    def _overlap(self, request: ReadItem) -> _Overlap:
+        _, copy = self._copies[request.storage_index.fqn]
+        dtype, start = getattr(torch, copy.dtype), tuple(request.storage_offsets)
+        box = self.stored.index.layouts[copy.layout].boxes[request.storage_index.index or 0]
+        parts = list(runs(box.sizes, start, tuple(request.lengths), size := dtype.itemsize))
+        whole = math.prod(box.sizes) * size
+        spans = [
+            whole_blocks(whole, run.first * size, (run.first + math.prod(run.shape)) * size) for run in parts
+        ]
+        return _Overlap(box, dtype, start, parts, spans, request)
+
+    def _locate(self, key: str, overlap: _Overlap, target: torch.Tensor) -> _Read:
+        location = self.stored.locate(self._copies[key][0], overlap.box, overlap.dtype.itemsize)
+        return _Read(location, overlap, target)
 
     def _saved(self, key: str) -> TensorStorageMetadata:
         _, copy = self._copies[key]
@@ -94,15 +131,10 @@ class CheckpointReader(StorageReader):
             )
         return self._layouts[copy.layout, copy.dtype]
 
-    def _read(self, wanted: Iterable[tuple[ReadItem, torch.Tensor]]) -> None:
+    def _read(self, wanted: Iterable[_Read]) -> None:
         by_file: dict[str, list[_Read]] = defaultdict(list)
-        for request, target in wanted:
-            where, copy = self._copies[request.storage_index.fqn]
-            dtype = getattr(torch, copy.dtype)
-            box = self.stored.index.layouts[copy.layout].boxes[request.storage_index.index or 0]
-            location = self.stored.locate(where, box, dtype.itemsize)
-            parts = runs(box.sizes, tuple(request.storage_offsets), tuple(request.lengths), dtype.itemsize)
-            by_file[location.file.path].append(_Read(location, dtype, list(parts), request, target))
+        for read in wanted:
+            by_file[read.location.file.path].append(read)
         sizes = {path: sum(read.location.extent.size for read in reads) for path, reads in by_file.items()}
         largest_first = [by_file[path] for path in sorted(sizes, key=lambda path: -sizes[path])]
         in_parallel(self._read_file, largest_first, self.stored.source.threads_for(sum(sizes.values())))
@@ -112,19 +144,17 @@ class CheckpointReader(StorageReader):
             check()
             self._progress()
 
-        reads.sort(key=lambda read: (read.location.position, tuple(read.request.storage_offsets)))
-        spans = [
-            whole_blocks(extent, position, run.first * size, (run.first + math.prod(run.shape)) * size)
-            for (_, extent, position), dtype, parts, *_ in reads
-            for size in [dtype.itemsize]
-            for run in parts
-        ]
-        # Inference mode may write to parameters and to inference tensors alike.
-        with self.stored.open(reads[0].location.file, spans, progress) as file, torch.inference_mode():
+        reads.sort(key=lambda read: (read.location.position, read.overlap.start))
+        spans = [(at + start, at + end) for (_, _, at), overlap, _ in reads for start, end in overlap.spans]
+        uploads = any(has_streams(read.target) for read in reads if not read.target.is_cpu)
+        with (
+            borrowed(self._lanes) if uploads else nullcontext() as lane,
+            self.stored.open(reads[0].location.file, spans, progress) as file,
+            torch.inference_mode(),  # which may write to parameters and to inference tensors alike
+        ):
             for read in reads:
-                for run in read.runs:
-                    _read_run(file, read, run, read.target)
-                    self.done += math.prod(run.shape) * read.dtype.itemsize
+                for run in read.overlap.runs:
+                    self.done += _read_run(file, read, run, lane)
 
     # What follows lets `dcp.load` drive it.
 
@@ -132,7 +162,8 @@ class CheckpointReader(StorageReader):
         return Metadata({key: self._saved(key) for key in self._copies})
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        self._read(wanted := [(request, planner.resolve_tensor(request)) for request in plan.items])
+        wanted = [(request, planner.resolve_tensor(request)) for request in plan.items]
+        self._read(self._locate(each.storage_index.fqn, self._overlap(each), into) for each, into in wanted)
         for request, target in wanted:
             planner.commit_tensor(request, target)
         done: Future[None] = Future()
@@ -160,13 +191,20 @@ def _chunk(offsets: Dims, sizes: Dims) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
 
 
-def _read_run(file: VerifiedFile, read: _Read, run: Stretch, wanted: torch.Tensor) -> None:
-    _, extent, position = read.location
-    target = wanted if len(read.runs) == 1 and len(run.target) <= 1 else wanted[run.target]
-    start = run.first * read.dtype.itemsize
-    if run.wanted is None and target.dtype == read.dtype and is_flat(target):
-        file.read_into(extent, position, start, bytes_of(target))
-        return
-    slab = torch.empty(run.shape, dtype=read.dtype, device="cpu")
-    file.read_into(extent, position, start, bytes_of(slab))
-    copy_into(target, slab if run.wanted is None else slab[run.wanted])
+def _read_run(file: VerifiedFile, read: _Read, run: Stretch, lane: Lane | None) -> int:
+    """Returns the run's size."""
+    (_, extent, position), overlap, target = read
+    if len(overlap.runs) > 1 or len(run.target) > 1:
+        target = target[run.target]
+    dtype = overlap.dtype
+    deliver: Callable[[torch.Tensor, torch.Tensor], object] | None
+    if run.wanted is None and target.dtype == dtype and is_flat(target):
+        slab, deliver = target, None
+    elif lane is not None and has_streams(target):
+        slab, deliver = lane.slab(run.shape, dtype), lane.upload
+    else:
+        slab, deliver = torch.empty(run.shape, dtype=dtype, device="cpu"), copy_into
+    file.read_into(extent, position, run.first * dtype.itemsize, memory := bytes_of(slab))
+    if deliver is not None:
+        deliver(target, slab if run.wanted is None else slab[run.wanted])
+    return len(memory)

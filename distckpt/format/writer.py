@@ -1,28 +1,21 @@
 """From tensor memory straight into safetensors files, hashed on the way."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, suppress
+from itertools import compress
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import torch
 
 from distckpt.errors import CorruptCheckpointError, StorageError, UnsupportedValueError, concerning
-from distckpt.format.datafile import (
-    DataFile,
-    Extent,
-    Part,
-    Slot,
-    checksums_of,
-    dtype_name,
-    hashed,
-    header,
-    widest_first,
-)
+from distckpt.format.datafile import Checksums, DataFile, Extent, Part, Slot, dtype_name, header, widest_first
 from distckpt.format.index import Dims, Index, beyond_limits
 from distckpt.format.manifest import LARGEST_DOCUMENT, FileEntry, checksum, index_name, join, parse, part_name
 from distckpt.format.memory import Unusable, stream
+from distckpt.format.pinned import Lane, borrowed, has_streams
 from distckpt.format.snapshot import Shards
 from distckpt.format.stored import LARGEST_HEADER, StoredCheckpoint
 from distckpt.process.threads import in_parallel
@@ -35,8 +28,11 @@ FILE_TENSORS = 10_000
 FILE_NAME_CHARACTERS = 4 << 20
 """These two keep headers below the 100 MB that safetensors reads."""
 
-_SCAN_BYTES = 4 << 20
-"""Small enough to be still in the CPU's cache when it is hashed, so that memory is read only once."""
+_STEP = 512 << 10
+"""So many bytes are scanned, hashed and written in turn, and stay in a core's own cache meanwhile."""
+
+_BACKGROUND_STEP = 4 << 20
+"""Beside a training thread, each of those calls may have to wait for the GIL, so fewer are quicker."""
 
 _NUMPY_FLOATS = {"float32": "f4", "float64": "f8", "complex64": "f4", "complex128": "f8"}
 _LARGEST_BITS = {
@@ -54,25 +50,21 @@ class _Member(NamedTuple):
 
     folder: str
     slot: Slot
+    size: int
     shards: Shards
     number: int
-    with_nan: set[str]
-    """The writer's, which gets this tensor's address if a NaN goes by."""
 
     @property
     def place(self) -> tuple[str, str, Dims]:
         return self.folder, self.slot.name, self.slot.offsets
 
-    def buffers(self) -> Iterator[memoryview]:
+    @property
+    def name(self) -> str:
+        return f"{self.folder}/{self.slot.name}"
+
+    def data(self) -> torch.Tensor:
         fetch = self.shards.fetch
-        try:
-            for buffer in stream(fetch() if fetch else self.shards.pieces[self.number].data):
-                for start in range(0, len(buffer), _SCAN_BYTES):
-                    if _has_nan(cut := buffer[start : start + _SCAN_BYTES], self.slot.dtype):
-                        self.with_nan.add(f"{self.folder}:{self.slot.name}")
-                    yield cut
-        except Unusable as problem:
-            raise concerning(f"{self.folder}/{self.slot.name}", problem) from None
+        return fetch() if fetch else self.shards.pieces[self.number].data
 
 
 class _File(NamedTuple):
@@ -93,11 +85,14 @@ class CheckpointWriter:
         rank: int,
         progress: Callable[[], None],
         previous: StoredCheckpoint | None,
+        in_background: bool = False,
     ) -> None:
         """Files of `previous` whose content is unchanged are linked or copied instead of written."""
         self._storage, self._directory, self._save_id, self._rank = storage, directory, save_id, rank
         self._progress, self._previous = progress, previous
         self._started: list[str] = []
+        self._lanes: list[Lane] = []
+        self._step = _BACKGROUND_STEP if in_background else _STEP
         self.done = 0
         """About how many bytes of tensors it has got through, for a progress line."""
         self.reused: list[int] = []
@@ -107,9 +102,7 @@ class CheckpointWriter:
 
     def write(self, tensors: Mapping[str, Shards]) -> list[FileEntry]:
         """`tensors` are by `index.address`."""
-        members = [
-            member for where, shards in tensors.items() for member in _members(where, shards, self.with_nan)
-        ]
+        members = [member for where, shards in tensors.items() for member in _members(where, shards)]
         files, still = self._unchanged_files(members)
         reused = {id(member) for file in files for member in file.members}
         files += _pack((member for member in members if id(member) not in reused), still)
@@ -177,17 +170,37 @@ class CheckpointWriter:
         def content() -> Iterator[bytes | memoryview]:
             extents.clear()
             yield head
-            for member in file.members:
-                checksums: list[str] = []
-                for block in hashed(member.buffers(), checksums):
+            with closing(self._passed(file.members, extents)) as steps:
+                for step in steps:
                     progress()
-                    self.done += len(block)
-                    yield block
-                slot = member.slot
-                extents.append(Extent(slot.name, slot.offsets, slot.size, "".join(checksums)))
+                    self.done += len(step)
+                    yield step
 
         self._storage.write(target, content, len(head) + file.size)
         return DataFile(path, len(head), checksum(head), extents)
+
+    def _passed(self, members: list[_Member], extents: list[Extent]) -> Generator[memoryview, None, None]:
+        """The members' bytes, scanned and hashed on the way. Each one's extent is appended at its end."""
+        checksums, step = Checksums(), self._step
+        downloaded = [
+            not each.shards.fetch and not (data := each.data()).is_cpu and has_streams(data)
+            for each in members
+        ]
+        with ExitStack() as stack:
+            if on_device := [(each.name, each.data()) for each in compress(members, downloaded)]:
+                downloads = stack.enter_context(borrowed(self._lanes)).download(on_device)
+            for member, is_downloaded in zip(members, downloaded, strict=True):
+                name, dtype, _, offsets = member.slot
+                try:
+                    for buffer in _next(member.size, downloads) if is_downloaded else stream(member.data()):
+                        for start in range(0, len(buffer), step):
+                            if _has_nan(cut := buffer[start : start + step], dtype):
+                                self.with_nan.add(f"{member.folder}:{name}")
+                            checksums.add(cut)
+                            yield cut
+                except Unusable as problem:
+                    raise concerning(member.name, problem) from None
+                extents.append(Extent(name, offsets, member.size, checksums.end_extent()))
 
     def _unchanged_files(self, members: list[_Member]) -> tuple[list[_File], dict[int, bool]]:
         """The previous files that this save would write again; and by `id`, which members stood still."""
@@ -198,11 +211,18 @@ class CheckpointWriter:
         by_place = {member.place: member for member in members} if earlier else {}
         files, still = [], {}
         for file in earlier:
-            same = []
-            for extent in file.extents:
-                if member := by_place.pop((file.folder, extent.name, extent.offsets), None):
-                    still[id(member)] = checksums_of(member.buffers(), self._progress) == extent.checksums
-                    same += [member] * still[id(member)]
+            pairs = [
+                (member, extent)
+                for extent in file.extents
+                if (member := by_place.pop((file.folder, extent.name, extent.offsets), None))
+            ]
+            now: list[Extent] = []
+            with closing(self._passed([member for member, _ in pairs], now)) as steps:
+                for _ in steps:
+                    self._progress()
+            for (member, old), new in zip(pairs, now, strict=True):
+                still[id(member)] = new.checksums == old.checksums
+            same = [member for member, _ in pairs if still[id(member)]]
             if same and checksum(header((each.slot for each in same), sharding=True)) == file.header_checksum:
                 files.append(_File(same, file.size - file.header_size, file))
         return files, still
@@ -237,15 +257,20 @@ def _has_nan(buffer: memoryview, dtype: str) -> bool:
     return dtype == "float8_e8m0fnu" and bool(np.frombuffer(buffer, "u1").max() == 255)
 
 
-def _members(where: str, shards: Shards, with_nan: set[str]) -> list[_Member]:
+def _next(size: int, buffers: Iterator[memoryview]) -> Iterator[memoryview]:
+    while size:
+        yield (buffer := next(buffers))
+        size -= len(buffer)
+
+
+def _members(where: str, shards: Shards) -> list[_Member]:
     folder, _, name = where.partition(":")
     dtype = dtype_name(shards.dtype)
     if shards.fetch:
-        return [
-            _Member(folder, Slot(name, dtype, shards.shape, (0,) * len(shards.shape)), shards, 0, with_nan)
-        ]
+        slot = Slot(name, dtype, shards.shape, (0,) * len(shards.shape))
+        return [_Member(folder, slot, slot.size, shards, 0)]
     return [
-        _Member(folder, Slot(name, dtype, tuple(data.shape), tuple(offsets)), shards, number, with_nan)
+        _Member(folder, Slot(name, dtype, tuple(data.shape), tuple(offsets)), data.nbytes, shards, number)
         for number, (offsets, data) in enumerate(shards.pieces)
     ]
 
@@ -270,10 +295,10 @@ def _cut_into_files(members: list[_Member]) -> Iterator[_File]:
     for member in members:
         name = member.slot.name
         too_many = len(taken) == FILE_TENSORS or characters + len(name) > FILE_NAME_CHARACTERS
-        if taken and (size + member.slot.size > FILE_BYTES or too_many):
+        if taken and (size + member.size > FILE_BYTES or too_many):
             yield file()
             taken, size, characters = [], 0, 0
         taken.append(member)
         characters += len(name)
-        size += member.slot.size
+        size += member.size
     yield file()

@@ -21,7 +21,7 @@ from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span, Stor
 T = TypeVar("T")
 
 _READ_AHEAD = 1 << 20
-_LARGEST_READ = 8 << 20
+_CACHE_AHEAD = _LARGEST_READ = 8 << 20
 _TRAITS = Storage.__annotations__.keys() - {"syncs_late", "on_progress", "before_retry"}
 
 _running: ContextVar[Watch] = ContextVar("running")
@@ -260,33 +260,48 @@ class BoundedStorage(Storage):
 
 
 class _BoundedReader:
-    """What is in the page cache goes straight to the caller. The rest comes through a buffer of our own."""
+    """Only what is in the page cache goes straight to the caller.
+
+    A thread brings the rest into that cache, or where that cannot be done, into a buffer of our own.
+    """
 
     def __init__(self, storage: BoundedStorage, path: str, spans: Sequence[Span]) -> None:
         self._storage, self._path, self._spans = storage, path, spans
         self._span = 0
         """The first of `spans` that may still be needed."""
         self._file: _OpenFile | None = None
+        self._may_cache = True
         self._start, self._data = 0, memoryview(b"")
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        missed = False
         while buffer.nbytes:
             buffer = buffer.cast("B")
             if 0 <= offset - self._start < len(self._data):
                 found = self._data[offset - self._start :][: len(buffer)]
                 buffer[: (count := len(found))] = found
             elif not (count := self._file.read_cached(offset, buffer) if self._file else 0):
+                self._may_cache &= not missed  # what was brought into the cache is not there
                 self._fetch(offset, min(len(buffer), _LARGEST_READ))
-            offset, buffer = offset + count, buffer[count:]
+            if count == len(buffer):
+                return
+            offset, buffer, missed = offset + count, buffer[count:], not count
 
     def _fetch(self, offset: int, size: int) -> None:
         while self._span < len(self._spans) and self._spans[self._span][1] <= offset:
             self._span += 1
+        needed = size
         if self._span < len(self._spans) and self._spans[self._span][0] <= offset:
-            size = max(size, min(_READ_AHEAD, self._spans[self._span][1] - offset))
+            needed = max(size, self._spans[self._span][1] - offset)
         file = self._file or _OpenFile(self._storage.inner, self._path, self._spans)
+
+        def fetch(*_: object) -> memoryview:
+            if self._may_cache and file.cache(offset, min(needed, _CACHE_AHEAD)):
+                return memoryview(b"")
+            return file.read(offset, max(size, min(needed, _READ_AHEAD)))
+
         self._file, self._data = None, memoryview(b"")  # the thread's, unless it comes back in time
-        data = self._storage.run("read", self._path, lambda *_: file.read(offset, size), file.close)
+        data = self._storage.run("read", self._path, fetch, file.close)
         self._file, self._start, self._data = file, offset, data
 
     def close(self) -> None:
@@ -302,6 +317,7 @@ class _OpenFile:
         self._stack, self._buffer = ExitStack(), bytearray()
         self._reader: Reader | None = None
         self.read_cached: Callable[[int, memoryview], int] = lambda offset, buffer: 0
+        self.cache: Callable[[int, int], bool] = lambda offset, size: False
 
     def read(self, offset: int, size: int) -> memoryview:
         """The bytes, which are valid until the next read. A failure closes the file."""
@@ -310,6 +326,7 @@ class _OpenFile:
                 self._stack.enter_context(_not_inherited(self._path))
                 self._reader = self._stack.enter_context(self._storage.open(self._path, self._spans))
                 self.read_cached = getattr(self._reader, "read_cached", self.read_cached)
+                self.cache = getattr(self._reader, "cache", self.cache)
             if len(self._buffer) < size:
                 self._buffer = bytearray(size)
             self._reader.read_into(offset, data := memoryview(self._buffer)[:size])

@@ -244,8 +244,9 @@ def _create(coordinator: Coordinator, save: Collected, ownership: Ownership) -> 
 def _write(ranks: Ranks, run: Run, save: Collected, assigned: _Assigned) -> _Files:
     contents, destination = assigned.contents, assigned.destination
     previous = StoredCheckpoint(run.root, *destination.previous) if destination.previous else None
+    save_id = save.announced.save_id
     writer = CheckpointWriter(
-        run.root, destination.name, save.announced.save_id, ranks.rank, ranks.progress, previous
+        run.root, destination.name, save_id, ranks.rank, ranks.progress, previous, save.in_background
     )
     source: AbstractContextManager[dict[str, Shards]] = nullcontext(assigned.tensors)
     if save.plan.format == "full":

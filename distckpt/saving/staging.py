@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 
+from distckpt.format.memory import is_flat
+from distckpt.format.pinned import allocate
 from distckpt.state.shards import synchronize
 from distckpt.state.torch_private import copy_all, empty_pinned_cache
 
 _ALIGNMENT = 64
 _SLACK = 64 << 20
+_LARGE = 256 << 10
 
 
 class Stage:
@@ -19,6 +22,7 @@ class Stage:
         self._arenas: list[torch.Tensor] = []
         self._buffers: list[torch.Tensor] = []
         self._signature: list[tuple[torch.Size, torch.dtype]] = []
+        self._large: list[int] = []
         self._pinned = False
 
     def copy(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -27,13 +31,19 @@ class Stage:
         with torch.inference_mode():
             if signature != self._signature:
                 self._buffers, self._signature = self._carve(tensors), signature
+                self._large = [at for at, tensor in enumerate(tensors) if tensor.nbytes >= _LARGE]
                 self._unpin_unused()
-            copy_all(self._buffers, list(tensors))
+            # With one thread, as under torchrun, memcpy is quicker than torch's own loop.
+            moved = {at for at in self._large if is_flat(tensors[at])} if torch.get_num_threads() == 1 else ()
+            rest = [at for at in range(len(tensors)) if at not in moved]
+            copy_all([self._buffers[at] for at in rest], [tensors[at] for at in rest])
+            for at in moved:
+                ctypes.memmove(self._buffers[at].data_ptr(), tensors[at].data_ptr(), tensors[at].nbytes)
         synchronize(tensors)
         return self._buffers
 
     def release(self) -> None:
-        self._arenas, self._buffers, self._signature = [], [], []
+        self._arenas, self._buffers, self._signature, self._large = [], [], [], []
         self._unpin_unused()
 
     def _unpin_unused(self) -> None:
@@ -47,7 +57,7 @@ class Stage:
         capacities, places = pack(sizes, [arena.shape[0] for arena in self._arenas])
         pinned = not all(tensor.is_cpu for tensor in tensors)
         self._pinned |= pinned
-        arenas = self._arenas + [_allocate(capacity, pinned) for capacity in capacities[len(self._arenas) :]]
+        arenas = self._arenas + [allocate(size, pinned)[0] for size in capacities[len(self._arenas) :]]
         self._arenas = [arenas[number] for number in sorted({number for number, _ in places})]
         return [
             arenas[number][start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
@@ -75,12 +85,3 @@ def pack(sizes: Sequence[int], existing: Sequence[int]) -> tuple[list[int], list
         used[number] += size
         remaining -= size
     return capacities, places
-
-
-def _allocate(size: int, pinned: bool) -> torch.Tensor:
-    """Pinned if that is wanted, the accelerator offers it, and the system has that much to lock."""
-    if pinned:
-        with suppress(RuntimeError):
-            if (arena := torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)).is_cpu:
-                return arena
-    return torch.empty(size, dtype=torch.uint8, device="cpu")

@@ -288,6 +288,7 @@ class _FileReader:
         self._target = storage.url(path)
         self._descriptor: int | None = None
         self._no_wait: int = getattr(os, "RWF_NOWAIT", 0)
+        self._is_in_memory = False
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if not buffer.nbytes:
@@ -301,15 +302,23 @@ class _FileReader:
                 self._storage._retry("read", self._path, partial(self._fill, offset + start, piece))
             self._storage.on_progress()
 
+    def cache(self, offset: int, size: int) -> bool:
+        """Wait until the page cache has these bytes. False if `read_cached` will not find them."""
+        if self._descriptor is None or not self._no_wait:
+            return False
+        return posix.bring_into_cache(self._descriptor, offset, size)
+
     def read_cached(self, offset: int, buffer: memoryview) -> int:
         """Read what the page cache has, without waiting for the storage. Returns how many bytes that is."""
-        if self._descriptor is not None and self._no_wait:
+        if self._descriptor is not None and (self._no_wait or self._is_in_memory):
             try:
                 return os.preadv(self._descriptor, [buffer], offset, self._no_wait)
             except BlockingIOError:
                 pass
             except (OSError, NotImplementedError):  # NFS and FUSE cannot promise it
+                self._is_in_memory = bool(self._no_wait) and posix.is_in_memory(self._descriptor)
                 self._no_wait = 0
+                return self.read_cached(offset, buffer)
         return 0
 
     def _fill(self, offset: int, buffer: memoryview) -> None:

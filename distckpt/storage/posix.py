@@ -195,6 +195,26 @@ def open_to_read(path: str) -> tuple[int, int]:
     return descriptor, found.st_size
 
 
+def is_in_memory(descriptor: int) -> bool:
+    """Whether the file is on a tmpfs, where no read can hang. Only those files have seals."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+            return True
+    return False
+
+
+def bring_into_cache(descriptor: int, offset: int, size: int) -> bool:
+    """Read bytes without copying them anywhere. It is only a hint: the real read reports any error."""
+    if sys.platform == "linux":
+        with suppress(OSError), open(os.devnull, "wb", buffering=0) as nowhere:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+            return os.sendfile(nowhere.fileno(), descriptor, offset, size) > 0
+    return False
+
+
 def unseen(path: str, reason: str) -> FaultError:
     """The fault for a path that should exist. Opening its parents makes NFS forget that it did not."""
     parent = os.path.dirname(path)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import distckpt
 from distckpt import CheckpointManager, StorageError
 from distckpt.process.bounded import BoundedStorage
-from distckpt.storage import Storage
+from distckpt.storage import Storage, posix
 from tests.core.helpers import fails, names, steps
 from tests.faults.operations import READS, WRITES, At, watching
 from tests.support.ranks import run_alone, run_ranks
@@ -125,6 +125,7 @@ def test_without_a_page_cache_to_ask_no_read_goes_into_live_memory(tmp_path):
     def job():
         weights, reads, awake = torch.rand(1 << 20), itertools.count(), threading.Event()
         saved = weights.clone()
+        posix.is_in_memory = lambda descriptor: False  # should the test's own files be on a tmpfs
 
         def read(real, descriptor, buffers, offset, flags=0):
             if flags:
