@@ -1,7 +1,7 @@
 """A committed checkpoint's documents and data files, opened with every check. Needs no torch."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import NamedTuple, Protocol, TypeVar
@@ -11,6 +11,7 @@ from distckpt.format.datafile import DTYPES, DataFile, Extent, Part, VerifiedFil
 from distckpt.format.index import Box, Dims, Index, beyond_limits
 from distckpt.format.manifest import (
     LARGEST_DOCUMENT,
+    FileEntry,
     Manifest,
     checksum,
     index_name,
@@ -38,38 +39,39 @@ class Source(Protocol):
     def open(self, path: str, spans: Sequence[Span]) -> AbstractContextManager[Reader]: ...
 
 
+@contextmanager
+def open_listed(source: Source, path: str, spans: Sequence[Span]) -> Iterator[Reader]:
+    """A file that a manifest lists, so that its absence is damage."""
+    try:
+        with source.open(path, spans) as reader:
+            yield reader
+    except MissingFileError:
+        raise CorruptCheckpointError(f"{source.url(printable(path))} is missing or cut short.") from None
+
+
 class Location(NamedTuple):
     file: DataFile
     extent: Extent
     position: int
 
 
-class StoredCheckpoint:
-    """Nothing in it is trusted. The sizes in `manifest` must have been checked against the storage."""
+class StoredFiles:
+    """Some or all of a checkpoint's files. Only their sizes are trusted, so those must have been checked."""
 
-    def __init__(self, source: Source, directory: str, manifest: Manifest) -> None:
-        self.source, self.directory, self.manifest = source, directory, manifest
-        self.files = {file.path: file for file in manifest.files}
-        self._locations: dict[int, dict[tuple[str, Dims], Location]] = {}
+    def __init__(
+        self, source: Source, directory: str, save_id: str, files: Iterable[FileEntry], slim: list[str] | None
+    ) -> None:
+        self.source, self.directory, self.save_id, self._slim = source, directory, save_id, slim
+        self.files = {file.path: file for file in files}
 
     def url(self, path: str) -> str:
         """For messages."""
         return self.source.url(join(self.directory, printable(path)))
 
-    @cached_property
-    def index(self) -> Index:
-        path = index_name(self.manifest.save_id)
-        index = self._document(path, Index)
-        if (slim := self.manifest.slim) is not None:
-            index.items = {name: item for name, item in index.items.items() if name in slim}
-        if problem := _implausible(index, self.manifest):
-            raise CorruptCheckpointError(f"{self.url(path)} is malformed: {problem}.")
-        return index
-
     def part(self, writer: int) -> Part:
-        path = part_name(writer, self.manifest.save_id)
+        path = part_name(writer, self.save_id)
         part = self._document(path, Part)
-        if (slim := self.manifest.slim) is not None:
+        if (slim := self._slim) is not None:
             part.files = [file for file in part.files if file.path.partition("/")[0] in slim]
         seen = set()
         for file in part.files:
@@ -80,23 +82,6 @@ class StoredCheckpoint:
                 )
             seen.add(file.path)
         return part
-
-    def writers(self) -> list[int]:
-        return sorted({box.writer for layout in self.index.layouts for box in layout.boxes})
-
-    def locate(self, address: str, box: Box, itemsize: int) -> Location:
-        if box.writer not in self._locations:
-            self._locations[box.writer] = {
-                (f"{folder}:{extent.name}", extent.offsets): Location(file, extent, position)
-                for file in self.part(box.writer).files
-                for folder in [file.folder]
-                for extent, position in file.positions()
-            }
-        location = self._locations[box.writer].get((address, box.offsets))
-        if location is None or location.extent.size != math.prod(box.sizes) * itemsize:
-            url = self.url(part_name(box.writer, self.manifest.save_id))
-            raise CorruptCheckpointError(f"{url} disagrees with the index on {address[:200]!r}.")
-        return location
 
     @contextmanager
     def open(
@@ -112,13 +97,8 @@ class StoredCheckpoint:
             for _ in verified.blocks():
                 pass
 
-    @contextmanager
-    def open_unverified(self, path: str, spans: Sequence[Span]) -> Iterator[Reader]:
-        try:
-            with self.source.open(join(self.directory, path), spans) as reader:
-                yield reader
-        except MissingFileError:
-            raise CorruptCheckpointError(f"{self.url(path)} is missing or cut short.") from None
+    def open_unverified(self, path: str, spans: Sequence[Span]) -> AbstractContextManager[Reader]:
+        return open_listed(self.source, join(self.directory, path), spans)
 
     def document_bytes(self, path: str) -> bytes:
         """A JSON file that the manifest lists, verified."""
@@ -136,6 +116,40 @@ class StoredCheckpoint:
 
     def _document(self, path: str, schema: type[T]) -> T:
         return parse(self.document_bytes(path), schema, self.url(path))
+
+
+class StoredCheckpoint(StoredFiles):
+    def __init__(self, source: Source, directory: str, manifest: Manifest) -> None:
+        super().__init__(source, directory, manifest.save_id, manifest.files, manifest.slim)
+        self.manifest = manifest
+        self._locations: dict[int, dict[tuple[str, Dims], Location]] = {}
+
+    @cached_property
+    def index(self) -> Index:
+        path = index_name(self.manifest.save_id)
+        index = self._document(path, Index)
+        if (slim := self.manifest.slim) is not None:
+            index.items = {name: item for name, item in index.items.items() if name in slim}
+        if problem := _implausible(index, self.manifest):
+            raise CorruptCheckpointError(f"{self.url(path)} is malformed: {problem}.")
+        return index
+
+    def writers(self) -> list[int]:
+        return sorted({box.writer for layout in self.index.layouts for box in layout.boxes})
+
+    def locate(self, address: str, box: Box, itemsize: int) -> Location:
+        if box.writer not in self._locations:
+            self._locations[box.writer] = {
+                (f"{folder}:{extent.name}", extent.offsets): Location(file, extent, position)
+                for file in self.part(box.writer).files
+                for folder in [file.folder]
+                for extent, position in file.positions()
+            }
+        location = self._locations[box.writer].get((address, box.offsets))
+        if location is None or location.extent.size != math.prod(box.sizes) * itemsize:
+            url = self.url(part_name(box.writer, self.manifest.save_id))
+            raise CorruptCheckpointError(f"{url} disagrees with the index on {address[:200]!r}.")
+        return location
 
 
 def _implausible(index: Index, manifest: Manifest) -> str | None:

@@ -16,10 +16,10 @@ from distckpt.comm.ranks import Ranks, each_item, outcome_on_failure
 from distckpt.errors import CorruptCheckpointError, Failure, Outcome, Result, StorageError
 from distckpt.format.manifest import MANIFEST, Manifest, join
 from distckpt.format.reader import CheckpointReader
+from distckpt.format.relay import FallbackSource, PeerSource, relaying
 from distckpt.format.stored import Source, StoredCheckpoint
 from distckpt.loading.guard import PartialLoadGuard
 from distckpt.loading.matching import LoadRequest, Readable, conclude, match
-from distckpt.loading.relay import FallbackSource, PeerSource, relaying
 from distckpt.loading.replicas import choose_replicas
 from distckpt.loading.selection import Selection
 from distckpt.process.terminal import ProgressLine
@@ -89,7 +89,7 @@ def _load(
     """Nothing is changed until all is known to fit."""
     with ranks.together("opening the checkpoint"):
         reader = CheckpointReader(_open(ranks, run, choice), ranks.progress)
-    with relaying(ranks, reader.stored) if ranks.leads else nullcontext():
+    with relaying(ranks, reader.stored.source) if ranks.leads else nullcontext():
         with ranks.together("reading the index"):
             reader.stored.index  # noqa: B018  # on every rank, before any adapter may run a collective
             adapters = request.adapters()

@@ -1,6 +1,6 @@
 """Reading through another rank the files that this one cannot see: on separate disks, or not yet over NFS."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -10,18 +10,18 @@ from msgspec.msgpack import decode, encode
 
 from distckpt.comm import transport
 from distckpt.comm.ranks import Ranks
-from distckpt.format.stored import Source, StoredCheckpoint
+from distckpt.format.stored import Source, open_listed
 from distckpt.storage import MissingFileError
 from distckpt.storage.base import Reader, Span
 
 
-def relaying(ranks: Ranks, stored: StoredCheckpoint) -> AbstractContextManager[None]:
-    """Hand out the checkpoint's bytes to a `PeerSource`. The ranks that ask verify them."""
+def relaying(ranks: Ranks, source: Source) -> AbstractContextManager[None]:
+    """Hand out this rank's files to a `PeerSource`. The ranks that ask verify them."""
 
     def read(request: bytes) -> memoryview:
         path, start, end = decode(request, type=tuple[str, int, int])
         data = memoryview(bytearray(end - start))
-        with stored.open_unverified(path.removeprefix(f"{stored.directory}/"), [(start, end)]) as reader:
+        with open_listed(source, path, [(start, end)]) as reader:
             reader.read_into(start, data)
         return data
 
@@ -76,6 +76,25 @@ class _PeerReader:
             for start, end in chunks
         )
         return zip(chunks, transport.fetch_into(self._source.ranks, fetches), strict=True)
+
+
+@dataclass(frozen=True)
+class RoutedSource:
+    """Each file from the rank that `servers` names for it, and from `own` if it names none."""
+
+    ranks: Ranks
+    own: Source
+    servers: Mapping[str, int]
+
+    def threads_for(self, size: int) -> int:
+        return 1 if self.servers else self.own.threads_for(size)
+
+    def url(self, path: str = "") -> str:
+        return self.own.url(path)
+
+    def open(self, path: str, spans: Sequence[Span]) -> AbstractContextManager[Reader]:
+        peer = self.servers.get(path)
+        return (self.own if peer is None else PeerSource(self.ranks, peer, self.url)).open(path, spans)
 
 
 class FallbackSource:
