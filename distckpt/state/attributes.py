@@ -114,7 +114,7 @@ def _variables(value: Any) -> Iterator[tuple[str, Any]]:
         yield ".self", value.__self__
     elif isinstance(value, partial):
         yield from (("", value.func), (".args", value.args), (".keywords", value.keywords))
-    elif isinstance(value, FunctionType) and value.__module__.partition(".")[0] not in _FRAMEWORKS:
+    elif isinstance(value, FunctionType) and str(value.__module__).partition(".")[0] not in _FRAMEWORKS:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
                 yield f".{name}", cell.cell_contents
