@@ -1,7 +1,10 @@
 #!/usr/bin/env bash
 # Runs the tests in a virtual environment of their own, which it makes on first use.
 #
-#   test.sh [PYTEST_ARGUMENT...]           all that needs only Python packages
+#   test.sh [PYTEST_ARGUMENT...]           the library, its storage, the command line and the manual
+#   test.sh faults [PYTEST_ARGUMENT...]    kills, errors and hangs at every operation; fuzzing; short soaks
+#   test.sh trainers [PYTEST_ARGUMENT...]  transformers, TRL, Lightning, accelerate, and other libraries' objects
+#   test.sh slow [PYTEST_ARGUMENT...]      launchers, the demo, the package and pretrained models
 #   test.sh servers [PYTEST_ARGUMENT...]   real servers, mounts and a full tmpfs; needs root, micromamba and npm
 #   test.sh xla [PYTEST_ARGUMENT...]       torch 2.9 with torch_xla (7 GB): the XLA tests, then the core tests
 #   test.sh device [PYTEST_ARGUMENT...]    on a stand-in accelerator, which is no GPU; needs a C++20 compiler
@@ -14,7 +17,7 @@ source "$(dirname -- "${BASH_SOURCE[0]}")/environment.sh"
 cd "$REPOSITORY"
 
 lane=default
-case ${1:-} in servers | xla | device | oldest | lint)
+case ${1:-} in faults | trainers | slow | servers | xla | device | oldest | lint)
     lane=$1
     shift
     ;;
@@ -32,9 +35,24 @@ run_tests() {
     "$ENVIRONMENT_PYTHON" -m pytest -q --durations 10 --numprocesses "${TEST_WORKERS:-3}" --dist worksteal "$@"
 }
 
+# The first four lanes divide all tests that need only Python packages between them.
+plain="not servers and not xla"
+faults=(tests/faults tests/waiting)
+trainers=(tests/trainer tests/accelerated tests/differential)
+the_rest=("${faults[@]/#/--ignore=}" "${trainers[@]/#/--ignore=}")
+
 case $lane in
 default)
-    run_tests -m "not servers and not xla" "$@"
+    run_tests -m "$plain and not slow" "${the_rest[@]}" "$@"
+    ;;
+faults)
+    run_tests -m "$plain" "${faults[@]}" "$@"
+    ;;
+trainers)
+    run_tests -m "$plain" "${trainers[@]}" "$@"
+    ;;
+slow)
+    run_tests -m "$plain and slow" "${the_rest[@]}" "$@"
     ;;
 servers)
     launch_scripts/install_servers.sh
