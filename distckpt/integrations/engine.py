@@ -41,7 +41,7 @@ def require_methods(library: str, version: str, owner: Any, methods: Mapping[str
 def unsupported_release(library: str, version: str, reason: str) -> CheckpointError:
     return CheckpointError(
         f"attach does not work with {library} {version}, where {reason}. Upgrade distckpt, or install a "
-        f"release of {library} that docs/trainer.md lists."
+        f"release of {library} that docs/guarantees.md lists."
     )
 
 

@@ -1,4 +1,4 @@
-"""A manager as the engine of Lightning's Trainer, under either package name. See docs/trainer.md."""
+"""A manager as the engine of Lightning's Trainer, under either package name. See docs/integrations.md."""
 
 import importlib
 import logging

@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer: a manager as its engine, or seals on its own folders. See docs/trainer.md."""
+"""The Hugging Face Trainer: a manager as its engine, or seals on its folders. See docs/integrations.md."""
 
 import errno
 import logging

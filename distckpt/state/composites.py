@@ -1,6 +1,6 @@
 """Tensors made of other tensors: sparse and quantized ones, and subclasses with `__tensor_flatten__`.
 
-Each is saved as its dense parts, and a tree that says how they go together. docs/values.md specifies it.
+Each is saved as its dense parts, and a tree that says how they go together. docs/format.md specifies it.
 """
 
 import math

@@ -2,12 +2,14 @@
 
 import contextlib
 import importlib
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 import distckpt
+from tests.test_docs import XLA_GUIDE, examples
 from tests.xla.training import assert_same
 
 pytestmark = pytest.mark.xla
@@ -37,6 +39,12 @@ def test_the_node_check_finds_xla_and_passes(xla, tmp_path):
     assert status == 0, printed
     assert "with its CPU backend" in printed
     assert printed.count("ok replicas") == printed.count("ok spmd") == 2
+
+
+def test_the_guides_example_runs(xla, tmp_path):
+    (tmp_path / "train.py").write_text("\n".join(text for _, text in examples(XLA_GUIDE)))
+    subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True)
+    assert [each.step for each in distckpt.list_checkpoints(tmp_path / "runs" / "tpu")] == [10, 20]
 
 
 TPU_CONFIG = REPOSITORY / "configs" / "accelerate" / "tpu.yaml"

@@ -1,6 +1,6 @@
 """The `checkpoint-N` folders of a Trainer's output directory, and the seal that vouches for one.
 
-docs/trainer.md specifies the files that are named here.
+docs/format.md specifies the files that are named here.
 """
 
 import enum

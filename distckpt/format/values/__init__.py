@@ -1,1 +1,1 @@
-"""Python values as typed JSON, with their tensors set aside. docs/values.md specifies the encoding."""
+"""Python values as typed JSON, with their tensors set aside. docs/format.md specifies the encoding."""
