@@ -11,6 +11,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
+from tests.support.models import wrap
+
 
 class Phase(enum.Enum):
     WARMUP = 1
@@ -126,3 +128,45 @@ def draws(each):
         each["legacy"].random(),
         each["seed"].generate_state(1).item(),
     ]
+
+
+@torch.no_grad()
+def tuned(strategy, filled, base=1):
+    """A frozen layer, and one that trains."""
+    model = nn.Sequential(nn.Linear(3, 5).requires_grad_(False), nn.Linear(5, 2))
+    for parameter in model.parameters():
+        scale = filled if parameter.requires_grad else base
+        parameter.copy_(torch.arange(parameter.numel()).view_as(parameter) * scale)
+    return wrap(model, strategy)
+
+
+def replicas(rank, filled):
+    """Under DDP, with equal biases, and weights and momentum that differ."""
+    model = nn.Linear(2, 1)
+    nn.init.constant_(model.weight, (rank + 1) * filled)
+    nn.init.constant_(model.bias, 3 * filled)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
+    if filled:
+        optimizer.state[model.weight]["momentum_buffer"] = model.weight.detach() / 2
+    return {"model": wrap(model, "ddp", init_sync=False), "optimizer": optimizer}
+
+
+class Masters(torch.optim.SGD):
+    """Keeps a copy of the weights outside its state dict."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, lr)
+        self.masters = [each.detach().double() for each in self.param_groups[0]["params"]]
+
+
+def with_masters(filled, lr):
+    model = nn.Linear(2, 1, bias=False)
+    nn.init.constant_(model.weight, filled)
+    optimizer = Masters(model.parameters(), lr)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)
+    if filled:
+        optimizer.step()
+        scheduler.step()
+        optimizer.masters[0] += 2**-40
+        optimizer.state[model.weight]["factor"] = torch.arange(4.0).view(2, 2).t()
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
