@@ -7,7 +7,22 @@ from datetime import datetime
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """One checkpoint. The last three fields are filled by a load, with keys such as "model/head.weight"."""
+    """One checkpoint.
+
+    Attributes:
+        step: The number of finished steps.
+        path: Its directory or URL.
+        metrics: Those that it was saved with, and any from `add_metrics`.
+        format: "full" or "sharded".
+        world_size: The number of ranks that saved it.
+        size_bytes: The size of all its files, or 0 if it has not committed.
+        created: When it was saved, in UTC.
+        committed: False only in what an async `save` returns.
+        pinned: Whether `pin` keeps it from retention.
+        missing: After a load, the items and keys that it lacks, such as "model/head.weight".
+        unexpected: After a load, those that only it has.
+        mismatched: After a load, those that do not fit.
+    """
 
     step: int
     path: str

@@ -43,11 +43,20 @@ class _Life(NamedTuple):
 def check_resume(build: Build, *, steps: int = 3, **options: Any) -> None:
     """Check that a resumed run goes on exactly as one that never stopped. Every rank calls it.
 
-    `build()` makes all that the script would, and returns `(state, train_step)`. `train_step(step)` trains
-    once, and may return the loss. The check trains `steps` steps, saves to a temporary root, and compares the
-    next `steps` with those of a second `build()` that resumes. `options` go to the `CheckpointManager`.
+    It trains, saves to a temporary root, and compares the next steps with those of a second `build()` that
+    resumes: their losses, tensors and public attributes. Attributes that differ between any two runs, such as
+    a clock, are ignored. During `build()`, `torch.empty` gives NaN, so that a buffer which was left unset
+    shows.
 
-    Raises `StateMismatchError` with the first step that differs and the attributes that were not restored.
+    Args:
+        build: Makes all that the script would, and returns `(state, train_step)`. `train_step(step)` trains
+            once, and may return the loss.
+        steps: How many steps come before the save, and how many are compared after it.
+        **options: For the `CheckpointManager`.
+
+    Raises:
+        StateMismatchError: With the first step that differs and the attributes that were not restored, or
+            because two runs differ with no resume at all.
     """
     process_group, distributed = options.get("process_group"), options.get("distributed", True)
     timeout = seconds(options.get("timeout", 600))

@@ -23,19 +23,37 @@ StorageOptions = Mapping[str, Any] | None
 def add_metrics(
     path: PathLike | Checkpoint, metrics: Mapping[str, Any], *, storage_options: StorageOptions = None
 ) -> None:
-    """Give a committed checkpoint more metrics, or new values of them, from any process."""
+    """Give a committed checkpoint more metrics, or new values of them, from any process.
+
+    A running job counts them for `best` and retention from its next save or load.
+
+    Args:
+        path: A `Checkpoint`, or its directory. After an async save, pass the one that `wait()` returns.
+        metrics: Numbers or one-element tensors, by name.
+        storage_options: Passed to fsspec, for a URL.
+    """
     numbers, entry = as_numbers(metrics), _committed(path, storage_options)
     if numbers:
         amend(entry, "metrics", seal(LateMetrics(metrics=storable_metrics(numbers))))
 
 
 def pin(path: PathLike | Checkpoint, *, storage_options: StorageOptions = None) -> None:
-    """Keep a checkpoint whatever retention says, also if its step is saved again."""
+    """Keep a checkpoint whatever retention says, also if its step is saved again. Any process may call it.
+
+    Args:
+        path: A `Checkpoint`, or its directory. After an async save, pass the one that `wait()` returns.
+        storage_options: Passed to fsspec, for a URL.
+    """
     amend(_committed(path, storage_options), "pin")
 
 
 def unpin(path: PathLike | Checkpoint, *, storage_options: StorageOptions = None) -> None:
-    """Leave a checkpoint to retention again."""
+    """Leave a pinned checkpoint to retention again. Any process may call it.
+
+    Args:
+        path: A `Checkpoint`, or its directory.
+        storage_options: Passed to fsspec, for a URL.
+    """
     amend(_committed(path, storage_options), "unpin")
 
 
@@ -46,9 +64,15 @@ def watch(
     timeout: float | timedelta | None = None,
     storage_options: StorageOptions = None,
 ) -> Iterator[Checkpoint]:
-    """Each checkpoint, or each that lacks `metric`, oldest first, until none has come for `timeout` seconds.
+    """Yield a run's checkpoints as they come, oldest first, in any process.
 
-    From this call on, no job prunes the current one or those still to come.
+    From this call until the loop ends, no job prunes the current one or those still to come.
+
+    Args:
+        root: The run's root or its mirror.
+        metric: Yield only those that lack this metric.
+        timeout: End once none has come for this many seconds. None waits for ever.
+        storage_options: Passed to fsspec, for a URL.
     """
     if metric is not None and not isinstance(metric, str):
         raise TypeError(f"metric must be a metric's name, such as 'val_loss', not {metric!r}.")

@@ -43,11 +43,26 @@ def load(
     process_group: dist.ProcessGroup | None = None,
     distributed: bool = True,
 ) -> Checkpoint:
-    """Load a checkpoint directory, or a root's newest, into live objects. Every rank calls it.
+    """Load a checkpoint into live objects, with no manager and no write access. Every rank calls it.
 
-    `path` may also be another tool's weights, which fill the state's module: a Hugging Face model's folder,
-    a safetensors file or a torch file. It needs no write access.
-    The arguments are those of `CheckpointManager` and its `load`.
+    Args:
+        path: A checkpoint's directory, or a root for its newest. It may also be a Hugging Face model's
+            folder, a safetensors file or a torch file, which fills the state's only module or "model".
+        state: Names for the live objects, as for `CheckpointManager`.
+        only: The names of the items to load. No other is read or changed, and neither is the random state.
+        strict: False loads what fits, and lists the rest in the result's `missing`, `unexpected` and
+            `mismatched`.
+        rename: Maps prefixes of saved module keys to live ones, or to None to drop them. The longest match
+            counts. It may also be a function of the saved key.
+        allow_shape_change: Globs of live keys that may have another shape. The part that both shapes share is
+            loaded, and that parameter's optimizer state starts afresh.
+        on_resize: For state that differs between ranks, on a new number of them: "error" raises, and "reset"
+            leaves those items as they are.
+        allow_pickle: Whether pickles are loaded, which runs code from the file.
+        storage_options: Passed to fsspec, for a URL.
+        timeout: Seconds that the storage may make no progress, or a rank be absent, before an error.
+        process_group: The ranks that make the call, if not all of them.
+        distributed: False if this process makes the call alone.
     """
     call, distributed = Call("distckpt.load"), options.flag("distributed", distributed)
     with connected(call, process_group, distributed, options.seconds(timeout)) as ranks:
@@ -86,9 +101,15 @@ def read(
     allow_pickle: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """A checkpoint, or a root's newest, as `{item: state dict}` with whole CPU tensors.
+    """A checkpoint as `{item: state dict}`, with whole CPU tensors and rank 0's per-rank state.
 
-    Per-rank state is rank 0's. It needs no model and no process group.
+    It needs no model and no process group.
+
+    Args:
+        path: A checkpoint's directory, or a root for its newest.
+        only: The names of the items to read.
+        allow_pickle: Whether pickles are loaded, which runs code from the checkpoint.
+        storage_options: Passed to fsspec, for a URL.
     """
     names, allow_pickle = options.item_names(only), options.flag("allow_pickle", allow_pickle)
 
@@ -120,8 +141,15 @@ def save_file(
 ) -> None:
     """The safe form of `torch.save`. Every rank calls it, and rank 0's object is written.
 
-    Sharded and XLA tensors are gathered, and the file is replaced in one step. A name that ends in
-    `.safetensors` gives safetensors, any other torch's format.
+    Args:
+        obj: Sharded and XLA tensors in its dicts, lists and tuples are gathered. Inside any other object they
+            are refused.
+        path: The file, which is replaced in one step. A name that ends in `.safetensors` takes a flat dict of
+            tensors. Any other gives torch's format.
+        storage_options: Passed to fsspec, for a URL.
+        timeout: Seconds that the storage may make no progress, or a rank be absent, before an error.
+        process_group: The ranks that make the call, if not all of them.
+        distributed: False if this process makes the call alone.
     """
     call, distributed = Call("distckpt.save_file"), options.flag("distributed", distributed)
     with connected(call, process_group, distributed, options.seconds(timeout)) as ranks, ranks.meeting(call):

@@ -12,7 +12,12 @@ from distckpt.storage import PathLike, require_directory
 
 @keeping_threads()
 def list_checkpoints(root: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> list[Checkpoint]:
-    """A root's committed checkpoints, oldest first. Only reads, and is safe beside a running job."""
+    """A root's committed checkpoints, oldest first. Only reads, and is safe beside a running job.
+
+    Args:
+        root: A run's directory or URL.
+        storage_options: Passed to fsspec, for a URL.
+    """
     storage = open_directory(root, storage_options)
     require_directory(storage, for_writing=False)
     require_root(storage)

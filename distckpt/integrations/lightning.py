@@ -44,10 +44,14 @@ Method = Callable[..., Any]
 
 
 def attach(trainer: Any, root: PathLike | None = None, **options: Any) -> None:
-    """Make `trainer.fit()` resume from `root` by itself, and save there through a `CheckpointManager`.
+    """Make `trainer.fit()` resume by itself, save through a `CheckpointManager`, and save on SIGTERM.
 
-    `root` is the `ModelCheckpoint`'s `dirpath`, or else `default_root_dir`, unless given. The options are
-    the manager's, with defaults from the `ModelCheckpoint`.
+    Args:
+        trainer: A Trainer of `lightning` or `pytorch_lightning`.
+        root: A directory or URL for the checkpoints. The default is the `ModelCheckpoint`'s `dirpath`, or
+            else `default_root_dir`.
+        **options: Those of `CheckpointManager`, and `strict` and `keep_options` of its `resume`. The
+            schedule, retention and metric follow the `ModelCheckpoint` unless given.
     """
     pl = _package_of(trainer)
     if "_run" in vars(trainer):

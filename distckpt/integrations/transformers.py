@@ -35,9 +35,13 @@ logger = logging.getLogger("distckpt")
 
 
 def attach(trainer: Trainer, root: PathLike | None = None, **options: Any) -> None:
-    """Make `trainer.train()` resume from `root` by itself, and save there through a `CheckpointManager`.
+    """Make `trainer.train()` resume by itself, save through a `CheckpointManager`, and save on SIGTERM.
 
-    `root` is `output_dir` unless given. The options are the manager's, with defaults from the Trainer's.
+    Args:
+        trainer: A `transformers.Trainer` or a subclass, such as TRL's.
+        root: A directory or URL for the checkpoints. The default is `output_dir`.
+        **options: Those of `CheckpointManager`, and `strict` and `keep_options` of its `resume`. The
+            schedule, retention and metric follow the `TrainingArguments` unless given.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"attach takes a transformers.Trainer, not {type(trainer).__name__}.")
@@ -57,8 +61,13 @@ def attach(trainer: Trainer, root: PathLike | None = None, **options: Any) -> No
 def latest_checkpoint(output_dir: PathLike, *, timeout: float = 600, distributed: bool = True) -> str | None:
     """The newest `checkpoint-N` folder that verifies, for `resume_from_checkpoint`; None in a new run.
 
-    Raises `CorruptCheckpointError` if there are checkpoints and none is good. Once there is a process
-    group, every rank calls it and rank 0 alone reads the files.
+    It warns of the damaged and unfinished folders that it passes over, and raises `CorruptCheckpointError` if
+    none is good. Once there is a process group, every rank calls it and rank 0 alone reads the files.
+
+    Args:
+        output_dir: The Trainer's.
+        timeout: Seconds that a rank may be absent before an error.
+        distributed: False if this process makes the call alone.
     """
     call = Call("latest_checkpoint")
     has_group = (dist.is_available() and dist.is_initialized()) or "torch_xla" in sys.modules
@@ -71,9 +80,16 @@ def latest_checkpoint(output_dir: PathLike, *, timeout: float = 600, distributed
 
 
 class CheckpointCallback(TrainerCallback):
-    """Seals each folder that the Trainer saves, refuses a hollow one, and takes over rotation.
+    """Checks and seals each folder that the Trainer saves, and takes over rotation. List it last.
 
-    The options are those of `CheckpointManager`. `metric` is an evaluation metric, with or without `eval_`.
+    A folder is refused if it has no weights, tensors without storage, a file cut short, a missing shard, no
+    `trainer_state.json`, or no optimizer state unless `save_only_model` is set.
+
+    Args:
+        keep_last: How many of the newest folders stay. With no `keep_` option, no sealed one is removed.
+        keep_best: How many of the best by `metric` stay.
+        metric: An evaluation metric, with or without `eval_`.
+        mode: Whether its lowest or highest value is best.
     """
 
     def __init__(
