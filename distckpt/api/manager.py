@@ -36,7 +36,7 @@ from distckpt.saving.background import Background
 from distckpt.saving.pipeline import Saved, SaveRequest, collect, store, why_busy
 from distckpt.saving.plan import Plan
 from distckpt.saving.schedule import Interval, Pacer, Pulse, Schedule, evaluate
-from distckpt.state.adapter import Adapter, Context
+from distckpt.state.adapter import Adapter, Context, Outline
 from distckpt.state.optimizers.settings import Settings
 from distckpt.state.registry import adapt
 from distckpt.state.trainable import fingerprint_weights, marked_items, without_base
@@ -78,6 +78,7 @@ class CheckpointManager:
         call, timeout = Call("CheckpointManager"), options.seconds(timeout)
         group = find_group(process_group, options.flag("distributed", distributed), timeout)
         self._state = state
+        self._outlines: dict[str, Outline] = {}
         self._ranks = ranks = Ranks(group, timeout, call)
         with ExitStack() as on_failure:
             on_failure.callback(ranks.close)
@@ -273,7 +274,8 @@ class CheckpointManager:
             self._close(error)
 
     def _adapters(self) -> dict[str, Adapter]:
-        return adapt(self._state, Context(self._ranks.rank, self._ranks.size, self._options.allow_pickle))
+        context = Context(self._ranks.rank, self._ranks.size, self._options.allow_pickle, self._outlines)
+        return adapt(self._state, context)
 
     def _intact_adapters(self) -> dict[str, Adapter]:
         if self._guard.overwritten:

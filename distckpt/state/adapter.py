@@ -1,16 +1,18 @@
 """The contract between the pipelines and each kind of live object, and how an adapter builds its snapshot."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 import torch
 
 from distckpt.errors import UnsupportedValueError, concerning
-from distckpt.format.index import NEEDS_VERSION_2, Sharing, Tree
+from distckpt.format.index import NEEDS_VERSION_2, Dims, Sharing, Tree
 from distckpt.format.memory import Unusable
-from distckpt.format.snapshot import Field, ItemSnapshot, SavedItem, Shards, Targets
+from distckpt.format.snapshot import Field, ItemSnapshot, Piece, SavedItem, Shards, Targets
 from distckpt.format.values.encoder import Encoder
 from distckpt.state.composites import Splitter
 from distckpt.state.shards import Locator, resolved
@@ -25,7 +27,19 @@ HOME_NOTE = "home."
 WAS_SHARDED, WAS_ON_DEVICE = "sharded", "device"
 
 
+T = TypeVar("T")
 Locate = Callable[[torch.Tensor], Shards]
+
+
+class Outline(NamedTuple):
+    """What a capture made of an item's tensors. It refers to none of them, so it keeps no memory alive."""
+
+    structure: object
+    """All that it depends on."""
+    fields: dict[str, Field]
+    notes: dict[str, str]
+    tensors: list[tuple[str, Shards, int, Dims | None]]
+    """The key, the shards less their piece, the tensor's place in the item, and the piece's offsets."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,8 @@ class Context:
     rank: int
     world_size: int
     allow_pickle: bool
+    outlines: dict[str, Outline] | None = None
+    """By item, those of a manager's last save."""
 
 
 @dataclass
@@ -152,6 +168,41 @@ class Capture:
         except UnsupportedValueError as error:
             raise concerning(f"in state[{self._name!r}],", error) from None
 
+    def add_or_repeat(
+        self, outlines: dict[str, Outline], values: Sequence[Any], roles: object, add: Callable[[], None]
+    ) -> None:
+        """Call `add`, which adds `values`; or if their structure is as it last was, repeat what it did then.
+
+        `roles` is all that `add` looks at besides the tensors themselves. No tensor may be added later.
+        """
+        fields, notes, tensors = self.snapshot.fields, self.snapshot.notes, self.snapshot.tensors
+        last = outlines.pop(self._name, None)
+        values = [*values, *(tensor for _, tensor in self._stored.values())]  # they may be tied to those
+        if (survey := self.locator.survey(values)) is None:
+            add()
+            return
+        forms, local = survey
+        structure = self.snapshot.kind, list(tensors), roles, forms
+        if last is not None and last.structure == structure:
+            fields.update(last.fields)
+            notes.update(last.notes)
+            for key, shards, place, at in last.tensors:
+                pieces = [] if at is None else [Piece(at, local[place].data)]
+                tensors[key] = msgspec.structs.replace(shards, pieces=pieces)
+            outlines[self._name] = last
+            return
+        before = len(fields), len(notes), len(tensors)
+        add()
+        places = {id(tensor): place for place, tensor in enumerate(values)}
+        sources = {key: places[id(tensor)] for key, tensor in self._stored.values()}
+        bare = []
+        for key, shards in _after(before[2], tensors).items():
+            if [data.shape for _, data in shards.pieces] not in ([], [local[sources[key]].shape]):
+                return  # its pieces are not simply its local tensor
+            at = shards.pieces[0].offsets if shards.pieces else None
+            bare.append((key, msgspec.structs.replace(shards, pieces=()), sources[key], at))
+        outlines[self._name] = Outline(structure, _after(before[0], fields), _after(before[1], notes), bare)
+
     def forget_ties(self) -> None:
         """Tensors from now on are stored again, even if they have been met."""
         self._stored.clear()
@@ -187,6 +238,10 @@ class Capture:
             self.snapshot.notes[STRIDES_NOTE + key] = " ".join(map(str, shards.pieces[0].data.stride()))
         self._stored[identity] = key, tensor
         return key
+
+
+def _after(count: int, entries: dict[str, T]) -> dict[str, T]:
+    return dict(islice(entries.items(), count, None))
 
 
 def _has_odd_strides(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Which boxes of a tensor this rank holds, as views of the live memory."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -86,6 +86,34 @@ class Locator:
             tensor.is_conj(),
             tensor.is_neg(),
         )
+
+    def survey(self, values: Iterable[Any]) -> tuple[list[object], list[torch.Tensor]] | None:
+        """All that `locate` and `identity` see of each tensor, with no reference to it; and its local tensor.
+
+        None unless all are ordinary tensors, or DTensors of such.
+        """
+        forms: list[object] = []
+        tensors, storages = [], dict[int, int]()
+        for tensor in values:
+            spread = None
+            if type(tensor) is self._dtensor:
+                spread, tensor = torch_private.dtensor_form(tensor), torch_private.local_tensor(tensor)
+            if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
+                return None
+            if (
+                tensor.is_xla
+                or tensor.is_nested
+                or tensor.is_quantized
+                or tensor.is_conj()
+                or tensor.is_neg()
+            ):
+                return None
+            storage = tensor.untyped_storage()
+            number = storages.setdefault(torch_private.storage_identity(storage), len(storages))
+            memory = tensor.device, number, storage.nbytes(), tensor.storage_offset()
+            forms.append((spread, tensor.dtype, tensor.shape, tensor.stride(), *memory))
+            tensors.append(tensor)
+        return forms, tensors
 
     def _distributed(self, tensor: Any) -> Shards:
         layout = torch_private.dtensor_layout(tensor)

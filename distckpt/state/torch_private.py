@@ -185,6 +185,12 @@ def dtensor_layout(dtensor: Any) -> Any:
     return dtensor._spec
 
 
+def dtensor_form(dtensor: Any) -> tuple[object, ...]:
+    """The same as values that cannot change, and that are quick to compare."""
+    spec = dtensor._spec
+    return spec.mesh, spec.placements, spec.tensor_meta, getattr(spec, "shard_order", None)
+
+
 def dtensor_like(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
     """Wrap `local`, which has the dtype and shape of `dtensor`'s own shard."""
     wrapped: torch.Tensor = type(dtensor)(local, dtensor._spec, requires_grad=False)

@@ -51,9 +51,37 @@ class ModuleAdapter(Adapter):
         tree = self.tree
         capture = Capture(self.name, MODULE, self.context.allow_pickle, self.models.locator)
         snapshot = capture.snapshot
-        locate = partial(tree.locate, locator=capture.locator)
         if not tree.is_all_in(state := tree.state_dict()):
             check_state_dict(self.name, tree, self.models, state)
+        if (outlines := self.context.outlines) is None or tree.flattened:
+            self._add(capture, state)
+        else:
+            roles = [
+                (
+                    key,
+                    id(each) in tree.buffers,
+                    tree.replicated.get(id(each)),
+                    is_parameter and each.requires_grad,
+                    is_parameter,
+                )
+                for key, each in state.items()
+                for is_parameter in [isinstance(each, nn.Parameter)]
+            ]
+            capture.add_or_repeat(outlines, list(state.values()), roles, partial(self._add, capture, state))
+        for kind in dict.fromkeys(map(type, tree.modules.values())):
+            snapshot.notes.update(torch_private.version_note(kind))
+        if config := _transformers_config(tree.root):
+            snapshot.notes["config.json"] = config
+        if getattr(tree.root, "peft_config", None):
+            snapshot.notes.update(peft_notes.notes_on(tree, state))
+        if tree.ddp:
+            snapshot.notes.update(ddp.notes_on(tree.ddp))
+        return snapshot
+
+    def _add(self, capture: Capture, state: dict[str, Any]) -> None:
+        """What it looks at, apart from the tensors, has to be among the roles in `capture`."""
+        tree, snapshot = self.tree, capture.snapshot
+        locate = partial(tree.locate, locator=capture.locator)
         for key, value in state.items():
             count = len(snapshot.tensors)
             sharing = Sharing.BUFFER if id(value) in tree.buffers else Sharing.COMPARED
@@ -67,15 +95,6 @@ class ModuleAdapter(Adapter):
             if not (isinstance(value, nn.Parameter) or id(value) in tree.buffers):
                 added = islice(reversed(snapshot.tensors.items()), len(snapshot.tensors) - count)
                 snapshot.notes.update(home_notes(dict(added)))
-        for kind in dict.fromkeys(map(type, tree.modules.values())):
-            snapshot.notes.update(torch_private.version_note(kind))
-        if config := _transformers_config(tree.root):
-            snapshot.notes["config.json"] = config
-        if getattr(tree.root, "peft_config", None):
-            snapshot.notes.update(peft_notes.notes_on(tree, state))
-        if tree.ddp:
-            snapshot.notes.update(ddp.notes_on(tree.ddp))
-        return snapshot
 
     def prepare(self, saved: SavedItem) -> Restore:
         load = LoadTargets(saved, self.context.allow_pickle)

@@ -178,7 +178,6 @@ class OptimizerAdapter(Adapter):
         return [packed, [group["params"] for group in self.local.param_groups] if by_name else []]
 
     def _capture_by_name(self, capture: Capture, packed: Any, states: dict[int | None, Any]) -> None:
-        fields, tensors, notes = capture.snapshot.fields, capture.snapshot.tensors, capture.snapshot.notes
         capture.add(CLASS, type(self.local).__name__, Sharing.COMPARED)
         groups = packed["param_groups"] if self.local is self.optimizer else self.optimizer.param_groups
         for index, group in enumerate(groups):
@@ -188,10 +187,19 @@ class OptimizerAdapter(Adapter):
             extra["state"] = unowned
         if extra:
             capture.add(EXTRA, extra, Sharing.COMPARED)
-        notes.update(home_notes(tensors))
+        capture.snapshot.notes.update(home_notes(capture.snapshot.tensors))
         if any(_is_converted(own, states.get(id(key))) for key, own in _state_of(self.local).items()):
             capture.add(CONVERTED, True, Sharing.COMPARED)
-        for group, parameter, parts, loose, ours in self._slots():
+        add = partial(self._add_states, capture, slots := self._slots(), states)
+        if self.context.outlines is None or self._is_custom() or not (found := _structure(slots, states)):
+            add()
+        else:
+            capture.add_or_repeat(self.context.outlines, *found, add)
+
+    def _add_states(self, capture: Capture, slots: list[Slot], states: dict[int | None, Any]) -> None:
+        """What it looks at, `_structure` has to list."""
+        fields, tensors, notes = capture.snapshot.fields, capture.snapshot.tensors, capture.snapshot.notes
+        for group, parameter, parts, loose, ours in slots:
             if loose:
                 capture.add(LOOSE + parts[0].name, parameter, Sharing.COMPARED)
             for part in parts if ours else ():
@@ -309,6 +317,20 @@ class OptimizerAdapter(Adapter):
 def _state_of(optimizer: Optimizer) -> Mapping[Any, Any]:
     """One that wraps another may have none."""
     return getattr(optimizer, "state", {})
+
+
+def _structure(slots: list[Slot], states: dict[int | None, Any]) -> tuple[list[Any], list[object]] | None:
+    """The values that are saved for the parameters, and their roles. None if roles cannot describe them."""
+    values: list[Any] = []
+    roles: list[object] = []
+    for group, parameter, parts, loose, ours in slots:
+        state = states.get(id(parameter), {}) if ours else {}
+        if parts[0].member is not None or is_lazy(parameter) or set(map(type, state)) - {str}:
+            return None
+        values += (parameter, *state.values()) if loose else state.values()
+        strides = None if parameter.is_contiguous() else parameter.stride()
+        roles.append((group, parts, loose, ours, parameter.shape, strides, *state))
+    return values, roles
 
 
 def _note_mirrors(notes: dict[str, str], parameter: torch.Tensor, added: Mapping[str, Shards]) -> None:
