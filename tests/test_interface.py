@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import operator
 
 import pytest
 
@@ -83,6 +84,14 @@ def test_the_signatures(name):
     owner, _, method = name.partition(".")
     public = getattr(distckpt, owner)
     assert bare_signature(getattr(public, method) if method else public) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("name", sorted(SIGNATURES.keys() - {"PerRank", "Replicated", "Trainable"}))
+def test_a_docstring_describes_every_argument(name):
+    public = operator.attrgetter(name)(distckpt)
+    assert public.__doc__
+    arguments = inspect.signature(public).parameters.keys() - {"self"}
+    assert [each for each in arguments if f"{each}: " not in public.__doc__] == []
 
 
 def test_the_trainer_integrations_signatures():

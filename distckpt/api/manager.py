@@ -46,9 +46,36 @@ Metrics = Mapping[str, Any]
 
 
 class CheckpointManager:
-    """Saves and restores `state` under `root`, a directory or an fsspec URL.
+    """Saves and restores `state` under `root`. Every rank creates it and makes the same calls.
 
-    Every rank creates it and makes the same calls. docs/api.md describes the options.
+    Use it in a `with` block: call `resume()` once, then `save` or `maybe_save` between optimizer steps.
+
+    Args:
+        root: A directory or an fsspec URL, which is created.
+        state: Names for the live objects, such as `{"model": model, "optimizer": optimizer}`. A load fills
+            them in place. The global random generators are saved too.
+        format: "sharded" is written by every rank, and "full" by rank 0 as whole tensors. "auto" is sharded
+            if all ranks see the root and hold different tensors.
+        keep_last: How many of the newest checkpoints stay. With no `keep_` option, nothing is deleted.
+        keep_best: How many of the best by `metric` stay.
+        keep_every: Checkpoints at multiples of this step stay, and `maybe_save` makes them.
+        metric: The name of the metric that ranks checkpoints.
+        mode: Whether the metric's lowest or highest value is best.
+        slim_to: The only items that a checkpoint keeps once it stays just for `keep_best` or `keep_every`.
+        save_every: When `maybe_save` saves: a number of steps, or a duration such as "15 min".
+        save_on_signals: Signals, such as "SIGTERM", after which `maybe_save` saves and raises `Preempted`.
+        async_save: Whether a save returns once the state is copied to host memory, and writes in the
+            background.
+        reuse_unchanged: Whether files of unchanged tensors are hard-linked, or copied on the server, in place
+            of being written again.
+        mirror: A second root that checkpoints are copied to in the background. `resume` looks in both.
+        on_resize: For state that differs between ranks, on a new number of them: "error" raises, and "reset"
+            leaves those items as they are.
+        timeout: Seconds that the storage may make no progress, or a rank be absent, before an error.
+        process_group: The ranks that save together, if not all of them.
+        distributed: False for a manager that this process uses alone.
+        storage_options: Passed to fsspec. For two kinds of URL, give them by protocol: `{"s3": {...}}`.
+        allow_pickle: Whether unsupported values are pickled. Loading those runs code from the checkpoint.
     """
 
     def __init__(
@@ -132,9 +159,13 @@ class CheckpointManager:
 
     @collector_paused()
     def save(self, step: int, metrics: Metrics | None = None) -> Checkpoint:
-        """Save, commit, then prune. `step` counts finished steps.
+        """Save the state, commit it, and prune. Every rank calls it with the same step.
 
-        With `async_save` it returns once the state is copied, with `committed` False.
+        With `async_save` it returns once the state is copied, and the result's `committed` is False.
+
+        Args:
+            step: The number of finished steps.
+            metrics: Numbers or one-element tensors, by name. Each is averaged over the ranks that give it.
         """
         call, started = Call("save", step := step_number(step)), time.perf_counter()
         ranks, background = self._begin(), self._background
@@ -157,9 +188,14 @@ class CheckpointManager:
         return checkpoint
 
     def maybe_save(self, step: int, metrics: Metrics | Callable[[], Metrics | None] | None = None) -> bool:
-        """Call this every step. It saves when that is due, and after a signal saves and raises `Preempted`.
+        """Save if `save_every` says so, and return whether it did. Every rank calls it after every step.
 
-        If `metrics` is a callable, all ranks run it, and only for a scheduled save.
+        After one of `save_on_signals`, it saves and raises `Preempted`.
+
+        Args:
+            step: The number of finished steps.
+            metrics: As for `save`, or a function that returns them. All ranks run the function, only for a
+                scheduled save, and the global random state is restored after it.
         """
         step = step_number(step)
         self._require_open()
@@ -183,8 +219,12 @@ class CheckpointManager:
     def resume(self, *, strict: bool = True, keep_options: Iterable[str] | None = None) -> int:
         """Load the newest good checkpoint and return its step, or 0 if the root has none yet.
 
-        The optimizer options in `keep_options`, such as "lr", keep this script's values. A schedule goes on
-        from its saved position, scaled to the new rate.
+        It passes over damaged checkpoints with a warning, and raises if none is good.
+
+        Args:
+            strict: False loads what fits, and warns of the rest.
+            keep_options: Optimizer options, such as "lr", that keep this script's values. A schedule goes on
+                from its saved position, scaled to the new rate.
         """
         keep = options.option_names(keep_options)
         call = Call("resume", arguments=f"keep_options={sorted(keep)}" if keep else "")
@@ -204,10 +244,18 @@ class CheckpointManager:
         rename: Rename | None = None,
         allow_shape_change: Iterable[str] | None = None,
     ) -> Checkpoint:
-        """Load a step, "latest" or "best", with no fallback. `only` names the items to load.
+        """Load one checkpoint, with no fallback. A save after loading an older one rolls the run back.
 
-        `rename` maps the prefixes of saved module keys to live ones. Keys that match a glob in
-        `allow_shape_change` get the part that their saved and live shapes share.
+        Args:
+            which: A step, a `Checkpoint`, "latest" or "best".
+            only: The names of the items to load. No other is read or changed, and neither is the random
+                state.
+            strict: False loads what fits, and lists the rest in the result's `missing`, `unexpected` and
+                `mismatched`.
+            rename: Maps prefixes of saved module keys to live ones, or to None to drop them. The longest
+                match counts. It may also be a function of the saved key.
+            allow_shape_change: Globs of live keys that may have another shape. The part that both shapes
+                share is loaded, and that parameter's optimizer state starts afresh.
         """
         which, names = options.which_checkpoint(which), options.item_names(only)
         call = Call("load", arguments=f"{which!r}, only={sorted(names)}" if names else repr(which))
