@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar, cast
 
 import torch.distributed as dist
 from msgspec.msgpack import decode, encode
@@ -20,11 +20,11 @@ from msgspec.msgpack import decode, encode
 from distckpt.comm.exchange import Answer, Exchange, Follower, Leader
 from distckpt.comm.failures import ABANDONED, Call, blame, farewell
 from distckpt.comm.group import Group, find_group
-from distckpt.comm.store import Mailboxes
+from distckpt.comm.store import FAREWELL_SECONDS, Mailboxes
 from distckpt.errors import CheckpointError, Code, Failure, Outcome, RankTimeoutError
 from distckpt.process.activity import Activity
 from distckpt.process.bounded import BoundedStorage, StorageThreads
-from distckpt.process.threads import Ticker
+from distckpt.process.threads import Ticker, join
 from distckpt.storage import Storage
 
 T = TypeVar("T")
@@ -52,6 +52,14 @@ class _Phase(NamedTuple):
     on_beat: Callable[[], None] | None
 
 
+class Endpoint(Protocol):
+    """This rank's end of a connection, and the thread that works on it."""
+
+    thread: threading.Thread
+
+    def close(self) -> None: ...
+
+
 class Ranks:
     """This rank's channel to the others, for one thread at a time. Creating one is collective.
 
@@ -67,6 +75,8 @@ class Ranks:
             self.link = (Leader if self.leads else Follower)(boxes, self.progress)
         self.call: Call | None = None
         """The call whose meeting is under way."""
+        self.peers: dict[tuple[int, str], Endpoint] = {}
+        """The transport's connections to the ranks that this one fetches from. They end with the meeting."""
         self._opened = self._abandoned = False
         self._phase: _Phase | None = None
         self._stage = _Stage.ENDED
@@ -112,6 +122,8 @@ class Ranks:
         finally:
             self.call = None
             _patient.discard(self._activity.thread)
+            if self.peers:
+                close_all([self.peers.pop(key) for key in list(self.peers)])
         if confirm and self.link is not None:
             with suppress(RankTimeoutError):  # the call itself has succeeded
                 self.link.finish(None, patient=True)
@@ -262,6 +274,15 @@ class Ranks:
             shared = self._answer(replace(blame({0: failure}), outcome=failure.outcome or phase.outcome))
         assert isinstance(shared, Failure)
         _raise_instead(shared, error)
+
+
+def close_all(peers: Sequence[Endpoint]) -> None:
+    """A thread that is stuck in a call is left behind, with no connection to write through."""
+    for peer in peers:
+        peer.close()
+    give_up = time.monotonic() + FAREWELL_SECONDS
+    for peer in peers:
+        join(peer.thread, max(0, give_up - time.monotonic()))
 
 
 @contextmanager

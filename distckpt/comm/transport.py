@@ -1,39 +1,38 @@
 """The one way in which bulk data moves between ranks: one serves, and another fetches into its own memory.
 
-It travels through the store, off the training process group.
+Any rank may do both at once. Two ranks connect at the first fetch, for the rest of the meeting, and each
+end has a thread. A connection that breaks is made again, in the end through the store, so a fetch fails
+only if the other rank's `read` does or if that rank is silent for the timeout.
 """
 
+import queue
+import secrets
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import count, islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from msgspec.msgpack import decode
+from msgspec.msgpack import decode, encode
 
+from distckpt.comm.connections import Connection, Disconnected, StoreConnection, fastest, take
 from distckpt.comm.failures import blame
-from distckpt.comm.ranks import Ranks
-from distckpt.comm.store import (
-    FAREWELL_SECONDS,
-    LARGEST_VALUE,
-    Store,
-    StoreClient,
-    delete,
-    encode_message,
-    peek,
-    polls,
-    put,
-)
-from distckpt.errors import Failure, RankTimeoutError
-from distckpt.process.threads import Deadline, join
+from distckpt.comm.ranks import Ranks, close_all
+from distckpt.comm.store import FAREWELL_SECONDS, LARGEST_VALUE, Store, delete, encode_message, put
+from distckpt.errors import CheckpointError, Failure, RankTimeoutError
+from distckpt.process import exiting
+from distckpt.process.threads import Deadline
 
 LARGEST_FETCH = LARGEST_VALUE
 _IN_FLIGHT = 6
 
 Read = Callable[[bytes], bytes | memoryview]
-"""From a request to the bytes that it asks for."""
+"""From a request to the bytes that it asks for, which must then stay as they are.
+
+Requests from one rank come one at a time, and those from several ranks on several threads at once.
+"""
 
 
 class Fetch(NamedTuple):
@@ -41,105 +40,222 @@ class Fetch(NamedTuple):
     request: bytes
     into: memoryview
     """Exactly as long as the answer, and at most `LARGEST_FETCH` bytes."""
+    topic: str = ""
+    """Which of the rank's `serving` blocks is to answer."""
 
 
 @contextmanager
-def serving(ranks: Ranks, read: Read) -> Iterator[None]:
-    """Answer other ranks' requests from a thread, for the length of the block, once in a meeting."""
+def serving(ranks: Ranks, read: Read, topic: str = "") -> Iterator[None]:
+    """Answer other ranks' requests for the length of the block, once in a meeting for each topic."""
     if ranks.link is None:
         yield
         return
-    client = StoreClient(ranks.link.boxes.store, ranks.timeout)
-    queue = _queue_of(ranks, ranks.rank)
-    stop = threading.Event()
-    server = threading.Thread(
-        target=_serve, args=(client, queue, read, stop, ranks.size), name="distckpt-serve", daemon=True
-    )
-    server.start()
+    listener = _Listener(ranks, read, topic)
     try:
         yield
     finally:
-        stop.set()
-        join(server, FAREWELL_SECONDS)
-        client.close()
+        close_all([listener])
+        close_all(listener.servers)
 
 
 def fetch_into(ranks: Ranks, fetches: Iterable[Fetch]) -> Iterator[Fetch]:
-    """Yield each fetch, in order, once its memory is filled. A few later ones are already under way."""
+    """Yield each fetch, in order, once its memory is filled. A few later ones are already under way.
+
+    Their memory is written to until the iterator is closed or dropped, or the meeting ends.
+    """
     fetches = iter(fetches)
-    pending: deque[tuple[Fetch, str]] = deque()
-    while True:
-        pending += [(fetch, _ask(ranks, fetch)) for fetch in islice(fetches, _IN_FLIGHT - len(pending))]
-        if not pending:
-            return
-        fetch, ticket = pending.popleft()
-        fetch.into[:] = _answer(ranks, fetch.rank, ticket)
-        yield fetch
+    pending: deque[_Job] = deque()
+    try:
+        while True:
+            pending.extend(_Job(ranks, fetch) for fetch in islice(fetches, _IN_FLIGHT - len(pending)))
+            if not pending:
+                return
+            pending[0].wait(ranks)
+            yield pending.popleft().fetch
+    finally:
+        for job in pending:
+            job.cancel()
 
 
-def _ask(ranks: Ranks, fetch: Fetch) -> str:
-    def send(store: Store) -> str:
-        ticket = f"{queue}/{store.add(queue, 1)}"
-        put(store, {ticket: fetch.request})
-        return ticket
+class _Endpoint(ABC):
+    def __init__(self, ranks: Ranks, server: int, topic: str) -> None:
+        assert ranks.link is not None
+        self._boxes = ranks.link.boxes
+        self._tickets = f"{self._boxes.space}/calls/{ranks.link.meeting}/{server}/{topic}"
+        """The key that counts the calls to the server. Each call has a key below it."""
+        self._closed = threading.Event()
+        self._connections: list[Connection] = []
+        self.error: Exception | None = None
+        self.thread = threading.Thread(target=self._main, name="distckpt-transport", daemon=True)
+        self.thread.start()
 
-    assert ranks.link is not None
-    queue = _queue_of(ranks, fetch.rank)
-    return ranks.link.boxes.client.run(send)
+    @abstractmethod
+    def _run(self) -> None: ...
 
-
-def _queue_of(ranks: Ranks, rank: int) -> str:
-    assert ranks.link is not None
-    return f"{ranks.link.boxes.space}/requests/{ranks.link.meeting}/{rank}"
-
-
-def _answer(ranks: Ranks, rank: int, ticket: str) -> bytes:
-    assert ranks.link is not None
-    client = ranks.link.boxes.client
-    keys = [f"{ticket}/data", f"{ticket}/failure"]
-    deadline = Deadline(1.25 * ranks.timeout)  # if the other rank's storage hangs, it says so first
-    for _ in polls(2):
-        if client.run(lambda store: store.check(keys)):
-            break
-        if deadline.passed:
-            ranks.link.lost = ranks.link.meeting, rank
-            raise RankTimeoutError(
-                f"rank {rank} sent none of its data for {ranks.timeout:g} s, and has died or hangs. "
-                "See its log."
-            )
-        ranks.progress()
-    data, failure = client.run(lambda store: store.multi_get(keys))
-    client.run(lambda store: delete(store, keys))
-    if failure:
-        raise blame({rank: decode(failure, type=Failure)}).error()
-    return data
-
-
-def _serve(client: StoreClient, queue: str, read: Read, stop: threading.Event, size: int) -> None:
-    used = [queue]
-    with suppress(RankTimeoutError):  # the rank's own thread finds the store gone too, and says so
-        for number in count(1):
-            ticket = f"{queue}/{number}"
-            request = _next_request(client, ticket, stop, size)
-            if request is None:
-                break
+    def _main(self) -> None:
+        with exiting.held_up():
             try:
-                data, failure = bytes(read(request)), b""
+                self._run()
             except Exception as error:
-                data, failure = b"", encode_message(Failure.of(error, "sending data"))
-            client.run(partial(put, values={f"{ticket}/data": data, f"{ticket}/failure": failure}))
-            client.run(partial(delete, keys=[ticket]))
-        # After a failure, the last requests and answers were never collected.
-        last = client.run(lambda store: store.add(queue, 0))
-        for number in range(max(1, last - _IN_FLIGHT * size), last + 1):
-            used += [f"{queue}/{number}{suffix}" for suffix in ("", "/data", "/failure")]
-        client.run(lambda store: delete(store, used))
+                self.error = error.with_traceback(None)
+
+    @contextmanager
+    def _connected(self, name: str, side: int, peer: int, try_gloo: bool = True) -> Iterator[Connection]:
+        through = StoreConnection(self._boxes, f"{self._boxes.space}/{name}", side)
+        self._hold(through)
+        with fastest(through, peer, try_gloo) as connection:
+            self._hold(connection)
+            yield connection
+
+    def _hold(self, connection: Connection) -> None:
+        self._connections = [connection]
+        if self._closed.is_set():
+            raise Disconnected
+
+    def _remove(self, keys: list[str]) -> None:
+        with suppress(RankTimeoutError):
+            self._boxes.client.run(lambda store: delete(store, keys), FAREWELL_SECONDS)
+
+    def disconnect(self) -> None:
+        for connection in self._connections:
+            connection.close()
+
+    def close(self) -> None:
+        self._closed.set()
+        self.disconnect()
 
 
-def _next_request(client: StoreClient, ticket: str, stop: threading.Event, size: int) -> bytes | None:
-    for _ in polls(size, sleep=stop.wait):
-        if stop.is_set():
-            break
-        if (request := client.run(lambda store: peek(store, ticket))) is not None:
-            return request
-    return None
+class _Listener(_Endpoint):
+    """Gives each rank that calls a server of its own."""
+
+    def __init__(self, ranks: Ranks, read: Read, topic: str) -> None:
+        self._answer = lambda name, peer: _Server(ranks, read, topic, name, peer)
+        self.servers: list[_Server] = []
+        super().__init__(ranks, ranks.rank, topic)
+
+    def _run(self) -> None:
+        try:
+            for number in count(1):
+                ticket = take(self._boxes, f"{self._tickets}/{number}", self._closed)
+                self.servers.append(self._answer(*decode(ticket, type=tuple[str, int])))
+        finally:
+            self._remove([self._tickets])
+
+
+class _Server(_Endpoint):
+    def __init__(self, ranks: Ranks, read: Read, topic: str, name: str, peer: int) -> None:
+        self._read, self._name, self._peer = read, name, peer
+        super().__init__(ranks, ranks.rank, topic)
+
+    def _run(self) -> None:
+        with self._connected(self._name, 0, self._peer) as connection:
+            while True:
+                request, size = decode(connection.receive_message(), type=tuple[bytes, int])
+                try:
+                    data = memoryview(self._read(request))
+                    if data.nbytes != size:  # gloo would abort the other rank, or leave old bytes in place
+                        raise CheckpointError(f"{size} bytes were asked for, and it has {data.nbytes}.")
+                except Exception as error:
+                    connection.send_message(encode_message(Failure.of(error, "sending data")))
+                else:
+                    connection.send_message(b"")
+                    if size:
+                        connection.send(data)
+                connection.flush(but=2)  # the next read overlaps this answer
+
+
+class _Job:
+    def __init__(self, ranks: Ranks, fetch: Fetch) -> None:
+        self.fetch, self.failure, self.cancelled = fetch, b"", False
+        self.done, self.writing = threading.Event(), threading.Lock()
+        if (key := (fetch.rank, fetch.topic)) not in ranks.peers:
+            ranks.peers[key] = _Client(ranks, *key)
+        self._client = cast(_Client, ranks.peers[key])
+        self._client.jobs.put(self)
+
+    def wait(self, ranks: Ranks) -> None:
+        assert ranks.link is not None
+        rank, client = self.fetch.rank, self._client
+        deadline = Deadline(1.25 * ranks.timeout)  # if the other rank's storage hangs, it says so first
+        answered = client.answered
+        while not self.done.wait(min(0.05, ranks.timeout / 8)):
+            if client.error is not None:
+                raise client.error
+            if answered != client.answered:  # for another iterator, which asked first
+                answered = client.answered
+                deadline.renew()
+            if deadline.passed:
+                ranks.link.lost = ranks.link.meeting, rank
+                raise RankTimeoutError(
+                    f"rank {rank} sent none of its data for {ranks.timeout:g} s, and has died or hangs. "
+                    "See its log."
+                )
+            ranks.progress()
+        if self.failure:
+            raise blame({rank: decode(self.failure, type=Failure)}).error()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self.writing.acquire(timeout=FAREWELL_SECONDS / 4):
+            self.writing.release()
+        else:
+            self._client.disconnect()
+
+
+class _Client(_Endpoint):
+    def __init__(self, ranks: Ranks, server: int, topic: str) -> None:
+        self._server = server
+        self.jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._asked: deque[_Job] = deque()
+        self.answered = 0
+        super().__init__(ranks, server, topic)
+
+    def close(self) -> None:
+        super().close()
+        self.jobs.put(None)
+
+    def _run(self) -> None:
+        keys, answered = [self._tickets], -1
+        try:
+            while not self._closed.is_set():
+                keys.append(self._call(name := secrets.token_hex(8)))
+                try_gloo, answered = self.answered > answered, self.answered  # only while it gets somewhere
+                with suppress(Disconnected), self._connected(name, 1, self._server, try_gloo) as connection:
+                    self._fetch(connection)
+        finally:
+            self._remove(keys)  # the server may have ended before the call
+
+    def _call(self, name: str) -> str:
+        def call(store: Store) -> str:
+            ticket = f"{self._tickets}/{store.add(self._tickets, 1)}"
+            put(store, {ticket: encode((name, self._boxes.rank))})
+            return ticket
+
+        return self._boxes.client.run(call)
+
+    def _fetch(self, connection: Connection) -> None:
+        def ask(job: _Job) -> None:
+            connection.send_message(encode((job.fetch.request, job.fetch.into.nbytes)))
+
+        for earlier in self._asked:
+            ask(earlier)
+        while True:
+            while not self._asked or (len(self._asked) < _IN_FLIGHT and not self.jobs.empty()):
+                if (job := self.jobs.get()) is None:
+                    return
+                if not job.cancelled:
+                    self._asked.append(job)
+                    ask(job)
+            self._receive(connection, self._asked[0])
+            self._asked.popleft().done.set()
+            self.answered += 1
+            connection.flush(but=len(self._asked))
+
+    def _receive(self, connection: Connection, job: _Job) -> None:
+        job.failure = connection.receive_message()
+        if (size := job.fetch.into.nbytes) and not job.failure:
+            with job.writing:
+                if not job.cancelled:
+                    connection.receive(job.fetch.into)
+                    return
+            connection.receive(memoryview(bytearray(size)))
