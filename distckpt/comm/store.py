@@ -28,6 +28,9 @@ logger = logging.getLogger("distckpt")
 LARGEST_VALUE = 4 << 20
 """TCPStore drops the connection on a value above 8 MiB."""
 
+_COMMAND_BYTES, _COMMAND_KEYS = 16 << 10, 256
+"""TCPStore parses a command anew after every 4 KiB that arrives, on its only thread."""
+
 REMIND_AFTER_SECONDS = 60.0
 _ANNOUNCEMENT = "distckpt/lobby"
 _INLINE = 4096
@@ -78,7 +81,22 @@ class StoreClient:
 
 
 def put(store: Store, values: dict[str, bytes]) -> None:
-    store.multi_set(list(values), list(values.values()))
+    """In order, and in small commands. A large value goes alone."""
+    batch: dict[str, bytes] = {}
+    size = 0
+    for key, value in values.items():
+        if (size := size + len(key) + len(value)) > _COMMAND_BYTES and batch:
+            store.multi_set(list(batch), list(batch.values()))
+            batch, size = {}, len(key) + len(value)
+        batch[key] = value
+    if batch:
+        store.multi_set(list(batch), list(batch.values()))
+
+
+def get(store: Store, keys: list[str]) -> list[bytes]:
+    """Keys that exist."""
+    batches = (keys[start : start + _COMMAND_KEYS] for start in range(0, len(keys), _COMMAND_KEYS))
+    return [value for batch in batches for value in store.multi_get(batch)]
 
 
 def delete(store: Store, keys: list[str]) -> None:
@@ -239,7 +257,7 @@ class Mailboxes:
 
     def notes(self, ranks: Iterable[int]) -> dict[int, Note]:
         keys = {rank: self._key("note", rank) for rank in ranks}
-        values = self.client.run(lambda store: store.multi_get(list(keys.values())))
+        values = self.client.run(lambda store: get(store, list(keys.values())))
         return dict(zip(keys, map(_decode_note, values), strict=True))
 
     def from_leader(self) -> tuple[Reply, Note]:
