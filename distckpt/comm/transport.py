@@ -22,8 +22,7 @@ from distckpt.comm.failures import blame
 from distckpt.comm.ranks import Ranks, close_all
 from distckpt.comm.store import FAREWELL_SECONDS, LARGEST_VALUE, Store, delete, encode_message, put
 from distckpt.errors import CheckpointError, Failure, RankTimeoutError
-from distckpt.process import exiting
-from distckpt.process.threads import Deadline
+from distckpt.process.threads import Deadline, delaying_exit
 
 LARGEST_FETCH = LARGEST_VALUE
 _IN_FLIGHT = 6
@@ -93,7 +92,7 @@ class _Endpoint(ABC):
     def _run(self) -> None: ...
 
     def _main(self) -> None:
-        with exiting.held_up():
+        with delaying_exit():
             try:
                 self._run()
             except Exception as error:

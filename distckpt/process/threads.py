@@ -1,5 +1,6 @@
 """Helper threads, deadlines and timers. Unlike a ThreadPoolExecutor, they work while Python exits."""
 
+import atexit
 import gc
 import os
 import queue
@@ -10,15 +11,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
+from pathlib import Path
 from typing import Any, Generic, TypeVar
-
-from distckpt.process import exiting
 
 T = TypeVar("T")
 Job = TypeVar("Job")
 
 LONGEST_PAUSE_SECONDS = 10.0
 _pauses: set[threading.Timer] = set()
+
+_EXIT_SECONDS = 3.0
+"""A call that takes longer is probably stuck, and will not return in the moment of the exit either."""
+
+_SIGNS_OF_WORK = ("State:", "voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:")
+_exiting = threading.Event()
+_under_way: set[object] = set()
 
 
 class _Cancelled(Exception):
@@ -185,7 +192,7 @@ class Worker:
 
 def _work_through(jobs: queue.SimpleQueue[Any]) -> None:
     for work, outcome in iter(jobs.get, None):
-        with exiting.held_up():
+        with delaying_exit():
             try:
                 outcome.put((work(), None))
             except BaseException as error:
@@ -201,8 +208,8 @@ class Ticker:
 
         def tick() -> None:
             while not stopped.wait(seconds):
-                with exiting.held_up():
-                    if exiting.begun.is_set() or (alive := reference()) is None:
+                with delaying_exit():
+                    if _exiting.is_set() or (alive := reference()) is None:
                         return
                     alive()
                     del alive
@@ -234,6 +241,42 @@ def before_threads_stop(method: Callable[[], object]) -> None:
 
 
 @contextmanager
+def delaying_exit() -> Iterator[None]:
+    """The exit waits a while for this block."""
+    _under_way.add(token := object())
+    try:
+        yield
+    finally:
+        _under_way.discard(token)
+
+
+def _gloo_workers() -> list[list[str]]:
+    """How each stands. One that waits for the interpreter lock wakes every 5 ms, and so shows too."""
+    workers = []
+    for status in Path("/proc/self/task").glob("*/status"):
+        with suppress(OSError):
+            if "pt_gloo_runloop" in (lines := status.read_text(errors="replace").splitlines())[0]:
+                workers.append([line for line in lines if line.startswith(_SIGNS_OF_WORK)])
+    return workers
+
+
+def _wait_for_threads() -> None:
+    """Keep other threads out of torch's C++ code while the interpreter exits.
+
+    Python ends a thread that asks for its lock during the exit, and inside C++ that aborts the process. So
+    this waits for our daemon threads, and for gloo's workers, which free a collective's tensors after its
+    caller has moved on. `destroy_process_group` does not end those while anything refers to the group.
+    """
+    _exiting.set()
+    give_up, before = time.monotonic() + _EXIT_SECONDS, None
+    while ((now := _gloo_workers()) or _under_way) and time.monotonic() < give_up:
+        if not _under_way and now == before and all("sleeping" in state for state, *_ in now):
+            return
+        before = now
+        time.sleep(0.02)
+
+
+@contextmanager
 def collector_paused() -> Iterator[None]:
     """Keep the garbage collector out of a call that makes several objects for every tensor.
 
@@ -261,10 +304,12 @@ def collector_paused() -> Iterator[None]:
 
 def _in_child() -> None:
     """A data loader's worker never leaves the call that it was forked in."""
+    _under_way.clear()
     if _pauses:
         _pauses.clear()
         gc.enable()
 
 
+atexit.register(_wait_for_threads)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_in_child)
