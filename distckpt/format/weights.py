@@ -29,10 +29,12 @@ def trained(index: Index, addresses: Collection[str]) -> list[str]:
     ]
 
 
-def same_weights(old: StoredCheckpoint, new: StoredCheckpoint, progress: Callable[[], None]) -> bool:
+def same_weights(
+    old: StoredCheckpoint, new: StoredCheckpoint, and_the_rest: bool, progress: Callable[[], None]
+) -> bool:
     """Tensors that are cut alike are compared by their checksums. Others are read, one at a time."""
-    tensors, values = _weights(new.index)
-    if (tensors, values) != _weights(old.index):
+    tensors, values = _weights(new.index, and_the_rest)
+    if (tensors, values) != _weights(old.index, and_the_rest):
         return False
     readers = [CheckpointReader(each, progress) for each in (old, new)]
     for reader in readers:
@@ -56,7 +58,9 @@ def same_weights(old: StoredCheckpoint, new: StoredCheckpoint, progress: Callabl
     return True
 
 
-def _weights(index: Index) -> tuple[dict[tuple[str, str], tuple[str, Dims]], dict[tuple[str, str], object]]:
+def _weights(
+    index: Index, and_the_rest: bool
+) -> tuple[dict[tuple[str, str], tuple[str, Dims]], dict[tuple[str, str], object]]:
     """The modules' tensors, and parameters that only an optimizer holds. With neither, all but the RNG."""
     items = {name: item for name, item in index.items.items() if name != "rng"}
     tensors = {
@@ -69,10 +73,12 @@ def _weights(index: Index) -> tuple[dict[tuple[str, str], tuple[str, Dims]], dic
         for (name, key), spec in tensors.items()
         if items[name].kind == "module" or (items[name].kind == "optimizer" and key.startswith("parameters."))
     }
-    if weights:
+    if weights and not and_the_rest:
         return weights, {}
     return tensors, {
-        (name, key): each[0].tree for name, item in items.items() for key, each in item.fields.items()
+        (name, key): [copy.tree for copy in (copies if and_the_rest else copies[:1])]
+        for name, item in items.items()
+        for key, copies in item.fields.items()
     }
 
 

@@ -73,7 +73,8 @@ class Written:
     """Each rank's."""
     nan_in: list[str]
     """Parameters and optimizer state that hold a NaN."""
-    same_weights: Callable[[StoredCheckpoint, StoredCheckpoint], bool]
+    same_weights: Callable[[StoredCheckpoint, StoredCheckpoint, bool], bool]
+    """Told to, it compares all of the state but the RNG."""
 
 
 @dataclass(frozen=True)
@@ -213,6 +214,7 @@ class Coordinator:
                 self._draft.require_intact()
 
     def commit(self, save: Written) -> Entry:
+        """Returns the checkpoint that holds the state: the new one, unless the save `_only_relabels`."""
         draft, before, step = self._draft, self.history.timeline(), save.step
         assert draft is not None
         rollback = (
@@ -235,6 +237,10 @@ class Coordinator:
             files=sorted((file for each in save.files for file in each), key=lambda file: file.path),
         )
         with self._saying_what_is_safe(step, self._size):
+            if (same := self._only_relabels(save, draft, manifest, spared)) is not None:
+                messages.not_saved_again(step, same)
+                self.abort()
+                return same
             metrics = self._inherited(save, draft, manifest, before) | save.metrics
             health = self._health.followed_by(metrics, save.nan_in)
             manifest = msgspec.structs.replace(manifest, metrics=storable_metrics(metrics), health=health)
@@ -249,6 +255,9 @@ class Coordinator:
         self._reusable, self._draft = entry, None
         self._update_mirror()
         return entry
+
+    def has_saved(self, entry: Entry) -> bool:
+        return entry.save_id in self._saved
 
     def abort(self) -> None:
         """Remove what the save under way has written, unless it has committed."""
@@ -374,6 +383,19 @@ class Coordinator:
         earlier = (each for each in timeline.live if each.step == step and each.sequence < loaded.sequence)
         return [each for each in (loaded, *earlier) if not self._saved or each.save_id not in self._spared]
 
+    def _only_relabels(self, save: Written, draft: Draft, new: Manifest, spared: list[Entry]) -> Entry | None:
+        """The resumed checkpoint, if the save would put a copy of it in the place of an earlier step."""
+        if len(spared) < 2 or self._saved or save.metrics:
+            return None
+        draft.check(new)
+        self._refresh_alone(ignore=draft.name)
+        written = StoredCheckpoint(draft.storage, draft.name, new)
+        for newest in self.history.timeline().live[-1:]:
+            with suppress(CorruptCheckpointError, StorageError):
+                if newest.save_id == spared[0].save_id and save.same_weights(newest.open(), written, True):
+                    return newest
+        return None
+
     def _inherited(self, save: Written, draft: Draft, new: Manifest, timeline: Timeline) -> dict[str, float]:
         """The metrics of the checkpoint that this one replaces, where they still hold."""
         for entry in timeline.live if self._saved else ():
@@ -385,7 +407,7 @@ class Coordinator:
             return {}
         draft.check(new)
         try:
-            if not save.same_weights(old.open(), StoredCheckpoint(draft.storage, draft.name, new)):
+            if not save.same_weights(old.open(), StoredCheckpoint(draft.storage, draft.name, new), False):
                 return {}
         except (CorruptCheckpointError, StorageError) as error:
             logger.warning(

@@ -36,6 +36,16 @@ def saved_below(entry: Entry, loaded: Entry, spared: list[Entry]) -> None:
     )
 
 
+def not_saved_again(step: int, resumed: Entry) -> None:
+    logger.warning(
+        "step %d was not saved again: the state is still that of step %d, which was just resumed, so both "
+        "checkpoints stay as they are. Is this a rerun with a smaller total? To go back, call load(%d).",
+        step,
+        resumed.step,
+        step,
+    )
+
+
 def diverged(step: int, problem: str, timeline: Timeline | None) -> None:
     way_back = f" {timeline.way_back()}" if timeline else ""
     logger.warning("step %d %s, so the run may have diverged.%s", step, problem, way_back)

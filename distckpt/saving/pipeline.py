@@ -326,7 +326,7 @@ def _as_a_whole(
 def _prune(coordinator: Coordinator, entry: Entry, started: float, reused: int) -> Saved:
     removed, retention = coordinator.prune([entry]), coordinator.retention
     seconds = time.perf_counter() - started
-    if logger.isEnabledFor(logging.INFO):
+    if logger.isEnabledFor(logging.INFO) and coordinator.has_saved(entry):
         facts = [f"{describe_size(entry.size_bytes)} in {seconds:.1f} s"]
         if retention.metric in entry.metrics:
             facts.append(f"{retention.metric}={entry.metrics[retention.metric]:.4g}")

@@ -256,12 +256,47 @@ def test_metrics_are_inherited_across_a_change_of_layout(root, changed):
         assert manager.save(1).metrics == ({} if changed else {"loss": 0.5})
 
 
+@pytest.mark.parametrize("async_save", [False, True])
+def test_a_rerun_with_a_smaller_total_leaves_every_step_what_it_was(root, caplog, async_save):
+    job(root, 200)
+    before = sorted(root.rglob("step-*/*"))
+    for _ in range(2):
+        with Run(root, async_save=async_save) as run:
+            run.resume()
+            run.manager.save(100)
+            assert run.wait().step == 200 and steps(run.checkpoints()) == [100, 200]
+    assert "step 100 was not saved again: the state is still that of step 200" in caplog.text
+    assert sorted(root.rglob("step-*/*")) == before and len(names(root)) == 2
+    with Run(root) as run:
+        assert (run.resume(), run.value) == (200, 200)
+        assert (run.load(100).metrics, run.value) == ({"loss": 0.01}, 100)
+
+
+@pytest.mark.parametrize("change", [None, "optimizer", "value", "one rank's value", "metrics"])
+def test_a_save_below_the_resumed_step_commits_if_anything_in_it_is_new(root, change):
+    def rank_main(rank):
+        state = build("fsdp2") | {"phase": {"all": 1}, "own": distckpt.PerRank(own := {"rank": rank})}
+        with CheckpointManager(root, state) as manager:
+            for step in (1, 2):
+                train(state)
+                manager.save(step)
+            manager.resume()
+            state["optimizer"].param_groups[0]["lr"] *= 1 + (change == "optimizer")
+            state["phase"]["all"] += change == "value"
+            own["rank"] += rank * (change == "one rank's value")
+            return manager.save(1, {"loss": 1} if change == "metrics" else None).step, manager.resume()
+
+    assert run_ranks(2, rank_main) == [(1, 1) if change else (2, 2)] * 2
+
+
 @pytest.mark.parametrize("mirrored", [False, True])
-def test_a_rerun_with_a_smaller_total_loses_nothing(root, tmp_path, caplog, mirrored):
+def test_a_save_below_the_resumed_step_loses_nothing(root, tmp_path, caplog, mirrored):
     options = {"mirror": tmp_path / "mirror"} if mirrored else {}
     job(root, 200, keep_last=2, **options)
-    for _ in range(2):
-        job(root, 100, keep_last=1, **options)
+    with Run(root, keep_last=1, **options) as run:
+        run.resume()
+        run.save(100, value=7)
+    job(root, 100, keep_last=1, **options)
     assert "step 100 was saved after step 200 was loaded" in caplog.text
     assert "resume() takes step 100. It was saved after step 200" in caplog.text
     assert main(["prune", str(root)]) == 0
