@@ -77,11 +77,12 @@ class Ranks:
         """The call whose meeting is under way."""
         self.peers: dict[tuple[int, str], Endpoint] = {}
         """The transport's connections to the ranks that this one fetches from. They end with the meeting."""
+        self.connecting = threading.Lock()
         self._opened = self._abandoned = False
         self._phase: _Phase | None = None
         self._stage = _Stage.ENDED
         self._beating = threading.Lock()
-        self._next_beat = 0.0
+        self._next_beat, self.beat_seconds = 0.0, min(timeout / 8, max(0.25, self.size / 1000))
         self.storage_threads = StorageThreads(timeout)
         self._activity = Activity()
         self._heartbeat = Ticker(self._show_life, timeout / 8, "distckpt-heartbeat") if self.link else None
@@ -212,7 +213,7 @@ class Ranks:
         may_stop = self._stage is _Stage.WORKING and not phase.opens
         if time.monotonic() >= self._next_beat and self._beating.acquire(blocking=False):
             try:
-                self._next_beat = time.monotonic() + min(self.timeout / 8, max(0.25, self.size / 1000))
+                self._next_beat = time.monotonic() + self.beat_seconds
                 if self.link is not None:
                     self.link.boxes.post()
                     self._abandoned = may_stop and self.link.boxes.alarmed(self.link.meeting)

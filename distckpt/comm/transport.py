@@ -10,7 +10,7 @@ import secrets
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, islice
 from typing import NamedTuple, cast
@@ -20,7 +20,7 @@ from msgspec.msgpack import decode, encode
 from distckpt.comm.connections import Connection, Disconnected, StoreConnection, fastest, take
 from distckpt.comm.failures import blame
 from distckpt.comm.ranks import Ranks, close_all
-from distckpt.comm.store import FAREWELL_SECONDS, LARGEST_VALUE, Store, delete, encode_message, put
+from distckpt.comm.store import FAREWELL_SECONDS, LARGEST_VALUE, Store, delete, encode_message, polls, put
 from distckpt.errors import CheckpointError, Failure, RankTimeoutError
 from distckpt.process.threads import Deadline, delaying_exit
 
@@ -57,16 +57,23 @@ def serving(ranks: Ranks, read: Read, topic: str = "") -> Iterator[None]:
         close_all(listener.servers)
 
 
-def fetch_into(ranks: Ranks, fetches: Iterable[Fetch]) -> Iterator[Fetch]:
-    """Yield each fetch, in order, once its memory is filled. A few later ones are already under way.
+def fetch_into(ranks: Ranks, fetches: Iterable[Fetch]) -> Generator[Fetch, None, None]:
+    """Yield each fetch, in order, once its memory is filled. From this call on, a few are under way.
 
-    Their memory is written to until the iterator is closed or dropped, or the meeting ends.
+    Their memory is written to until the iterator is closed or dropped, or the meeting ends. Several threads
+    may each run one.
     """
-    fetches = iter(fetches)
+    next(arrivals := _arrivals(ranks, iter(fetches)))
+    return cast("Generator[Fetch, None, None]", arrivals)
+
+
+def _arrivals(ranks: Ranks, fetches: Iterator[Fetch]) -> Generator[Fetch | None, None, None]:
     pending: deque[_Job] = deque()
     try:
+        pending.extend(_Job(ranks, fetch) for fetch in islice(fetches, _IN_FLIGHT - 1))
+        yield None
         while True:
-            pending.extend(_Job(ranks, fetch) for fetch in islice(fetches, _IN_FLIGHT - len(pending)))
+            pending.extend(_Job(ranks, fetch) for fetch in islice(fetches, 1))
             if not pending:
                 return
             pending[0].wait(ranks)
@@ -167,8 +174,9 @@ class _Job:
     def __init__(self, ranks: Ranks, fetch: Fetch) -> None:
         self.fetch, self.failure, self.cancelled = fetch, b"", False
         self.done, self.writing = threading.Event(), threading.Lock()
-        if (key := (fetch.rank, fetch.topic)) not in ranks.peers:
-            ranks.peers[key] = _Client(ranks, *key)
+        with ranks.connecting:
+            if (key := (fetch.rank, fetch.topic)) not in ranks.peers:
+                ranks.peers[key] = _Client(ranks, *key)
         self._client = cast(_Client, ranks.peers[key])
         self._client.jobs.put(self)
 
@@ -176,7 +184,7 @@ class _Job:
         assert ranks.link is not None
         rank, client = self.fetch.rank, self._client
         deadline = Deadline(1.25 * ranks.timeout)  # if the other rank's storage hangs, it says so first
-        answered = client.answered
+        answered, excuse = client.answered, True
         while not self.done.wait(min(0.05, ranks.timeout / 8)):
             if client.error is not None:
                 raise client.error
@@ -184,6 +192,11 @@ class _Job:
                 answered = client.answered
                 deadline.renew()
             if deadline.passed:
+                if excuse and _is_at_work(
+                    ranks, rank
+                ):  # perhaps waiting for a third rank, which it will name
+                    deadline, excuse = Deadline(ranks.timeout), False
+                    continue
                 ranks.link.lost = ranks.link.meeting, rank
                 raise RankTimeoutError(
                     f"rank {rank} sent none of its data for {ranks.timeout:g} s, and has died or hangs. "
@@ -199,6 +212,17 @@ class _Job:
             self.writing.release()
         else:
             self._client.disconnect()
+
+
+def _is_at_work(ranks: Ranks, rank: int) -> bool:
+    assert ranks.link is not None
+    boxes, deadline = ranks.link.boxes, Deadline(min(ranks.timeout / 4, 2 * ranks.beat_seconds + 1))
+    before = boxes.notes([rank])[rank].beat
+    for _ in polls(ranks.size):
+        ranks.progress()
+        if (beat := boxes.notes([rank])[rank].beat) != before or deadline.passed:
+            break
+    return beat != before
 
 
 class _Client(_Endpoint):

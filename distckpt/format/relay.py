@@ -1,7 +1,7 @@
 """Reading through another rank the files that this one cannot see: on separate disks, or not yet over NFS."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ class PeerSource:
         return self.describe(path)
 
     def open(self, path: str, spans: Sequence[Span]) -> AbstractContextManager[Reader]:
-        return nullcontext(_PeerReader(self, path, spans))
+        return closing(_PeerReader(self, path, spans))
 
 
 class _PeerReader:
@@ -62,6 +62,9 @@ class _PeerReader:
             found = self._data[offset - self._start :][: len(buffer)]
             buffer[: len(found)] = found
             offset, buffer = offset + len(found), buffer[len(found) :]
+
+    def close(self) -> None:
+        self._ahead = None  # which ends the fetches that are under way
 
     def _fetch_from(self, offset: int) -> Iterator[tuple[Span, transport.Fetch]]:
         chunks = [

@@ -1,6 +1,6 @@
 """State in flat form: what `distckpt.state` hands to a save, and is handed by a load."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,6 +43,8 @@ class Shards(msgspec.Struct, frozen=True):
     """The user's word that its replicas are equal: they are not compared, and the first is saved."""
     copied: bool = False
     """Whether its pieces are host copies made for this save, which training cannot change."""
+    stream: Callable[[], Iterable[memoryview]] | None = None
+    """Beside `fetch`: the same bytes in bounded memory. Each buffer is valid until the next is asked for."""
 
 
 class Field(NamedTuple):

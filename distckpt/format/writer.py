@@ -66,6 +66,9 @@ class _Member(NamedTuple):
         fetch = self.shards.fetch
         return fetch() if fetch else self.shards.pieces[self.number].data
 
+    def buffers(self) -> Iterable[memoryview]:
+        return self.shards.stream() if self.shards.stream else stream(self.data())
+
 
 class _File(NamedTuple):
     members: list[_Member]
@@ -111,7 +114,8 @@ class CheckpointWriter:
             for number, file in enumerate(files)
         ]
         jobs.sort(key=lambda job: -job[1].size)
-        gathers = any(shards.fetch for shards in tensors.values())  # each thread would hold a whole tensor
+        # Each thread would hold a whole tensor.
+        gathers = any(shards.fetch and not shards.stream for shards in tensors.values())
         threads = 1 if gathers else self._storage.threads_for(sum(file.size for file in files))
         written = in_parallel(lambda job, check: self._write_file(*job, check), jobs, threads)
         entries = [FileEntry(file.path, file.size) for file in written]
@@ -192,7 +196,7 @@ class CheckpointWriter:
             for member, is_downloaded in zip(members, downloaded, strict=True):
                 name, dtype, _, offsets = member.slot
                 try:
-                    for buffer in _next(member.size, downloads) if is_downloaded else stream(member.data()):
+                    for buffer in _next(member.size, downloads) if is_downloaded else member.buffers():
                         for start in range(0, len(buffer), step):
                             if _has_nan(cut := buffer[start : start + step], dtype):
                                 self.with_nan.add(f"{member.folder}:{name}")

@@ -1,10 +1,12 @@
-"""Bringing whole tensors to rank 0, one at a time, from the ranks that own their pieces."""
+"""Bringing whole tensors to rank 0 as it writes them, from the ranks that own their pieces."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 import torch
 from msgspec.msgpack import decode, encode
@@ -12,8 +14,17 @@ from msgspec.msgpack import decode, encode
 from distckpt.comm import transport
 from distckpt.comm.ranks import Ranks
 from distckpt.errors import Outcome
-from distckpt.format.index import Dims, Layout, Sharing
-from distckpt.format.memory import bytes_of, copy_into, host_bytes, is_flat, region, whole_runs
+from distckpt.format.index import Box, Dims, Layout, Sharing
+from distckpt.format.memory import (
+    Stretch,
+    bytes_of,
+    copy_into,
+    host_bytes,
+    is_flat,
+    region,
+    stream,
+    whole_runs,
+)
 from distckpt.format.snapshot import Shards
 from distckpt.saving.ownership import Ownership
 
@@ -38,15 +49,23 @@ def gathering(
         with transport.serving(ranks, partial(_send, pieces)) if len(small) < len(pieces) else nullcontext():
             yield {}
         return
-    whole = {}
+    whole, gatherer = {}, _Gatherer(ranks, pieces, received)
     for where, dtype, layout in ownership.stored():
         mine = owned.get(where)
         if mine is not None and len(layout.boxes) == 1:
             whole[where] = mine
             continue
         element, frozen = getattr(torch, dtype), mine is not None and mine.frozen
-        fetch = partial(_assemble, ranks, pieces, received, where, element, layout)
-        whole[where] = Shards(element, layout.shape, (), Sharing.WRAPPED, frozen=frozen, fetch=fetch)
+        in_rows = all(box.sizes[1:] == layout.shape[1:] for box in layout.boxes)
+        whole[where] = Shards(
+            element,
+            layout.shape,
+            (),
+            Sharing.WRAPPED,
+            frozen=frozen,
+            fetch=partial(gatherer.assemble, where, element, layout),
+            stream=partial(gatherer.stream, where, element, layout) if in_rows else None,
+        )
     yield whole
 
 
@@ -64,38 +83,76 @@ def _send(pieces: Mapping[_Place, torch.Tensor], request: bytes) -> memoryview:
     return host_bytes(pieces[place] if rows is None else pieces[place][tuple(prefix)][slice(*rows)])
 
 
-def _assemble(
-    ranks: Ranks,
-    own: Mapping[_Place, torch.Tensor],
-    received: Mapping[_Place, bytes],
-    where: str,
-    dtype: torch.dtype,
-    layout: Layout,
-) -> torch.Tensor:
-    whole = torch.empty(layout.shape, dtype=dtype, device="cpu")
-    remote: list[tuple[int, bytes, torch.Tensor]] = []
-    for box in layout.boxes:
-        place, target = (where, box.offsets), region(whole, box.offsets, box.sizes)
-        if box.writer == 0:
-            copy_into(target, own[place].detach())
-        elif place in received:
-            bytes_of(flat := _flat(target))[:] = received[place]
-            target.copy_(flat)
-        else:
-            for run in whole_runs(box.sizes, dtype.itemsize, transport.LARGEST_FETCH):
-                *prefix, rows = run.target or [None]
-                bounds = (rows.start, rows.stop) if isinstance(rows, slice) else None
-                remote.append((box.writer, encode((place, prefix, bounds)), target[run.target]))
-    buffers: deque[torch.Tensor] = deque()
+@dataclass(frozen=True)
+class _Gatherer:
+    ranks: Ranks
+    own: Mapping[_Place, torch.Tensor]
+    received: Mapping[_Place, bytes]
+    idle: list[memoryview] = field(default_factory=list)
+    """Buffers that `stream` has used. New memory would cost more than the transfer."""
 
-    def fetches() -> Iterator[transport.Fetch]:
-        for rank, request, target in remote:
-            buffers.append(_flat(target))
-            yield transport.Fetch(rank, request, bytes_of(buffers[-1]))
+    def assemble(self, where: str, dtype: torch.dtype, layout: Layout) -> torch.Tensor:
+        whole = torch.empty(layout.shape, dtype=dtype, device="cpu")
+        remote: list[tuple[int, bytes, torch.Tensor]] = []
+        for box in layout.boxes:
+            place, target = (where, box.offsets), region(whole, box.offsets, box.sizes)
+            if box.writer == 0:
+                copy_into(target, self.own[place].detach())
+            elif place in self.received:
+                bytes_of(flat := _flat(target))[:] = self.received[place]
+                target.copy_(flat)
+            else:
+                requests = _requests(place, box, dtype)
+                remote += [(box.writer, request, target[run.target]) for request, run in requests]
+        buffers: deque[torch.Tensor] = deque()
 
-    for (*_, target), _ in zip(remote, transport.fetch_into(ranks, fetches()), strict=True):
-        target.copy_(buffers.popleft())
-    return whole
+        def fetches() -> Iterator[transport.Fetch]:
+            for rank, request, target in remote:
+                buffers.append(_flat(target))
+                yield transport.Fetch(rank, request, bytes_of(buffers[-1]))
+
+        for (*_, target), _ in zip(remote, transport.fetch_into(self.ranks, fetches()), strict=True):
+            target.copy_(buffers.popleft())
+        return whole
+
+    def stream(self, where: str, dtype: torch.dtype, layout: Layout) -> Iterator[memoryview]:
+        """A tensor that is cut into whole rows needs no assembly: its pieces follow one another."""
+        boxes = sorted(layout.boxes, key=lambda box: box.offsets)
+        requests = {
+            box.offsets: list(_requests(place, box, dtype))
+            for box in boxes
+            if box.writer and (place := (where, box.offsets)) not in self.received
+        }
+        buffers: deque[memoryview] = deque()
+
+        def fetches() -> Iterator[transport.Fetch]:
+            for box in boxes:
+                for request, run in requests.get(box.offsets, ()):
+                    buffers.append(self._buffer())
+                    size = math.prod(run.shape) * dtype.itemsize
+                    yield transport.Fetch(box.writer, request, buffers[-1][:size])
+
+        with closing(transport.fetch_into(self.ranks, fetches())) as arrivals:
+            for box in boxes:
+                if box.writer == 0:
+                    yield from stream(self.own[where, box.offsets])
+                elif box.offsets not in requests:
+                    yield memoryview(self.received[where, box.offsets])
+                for fetch in islice(arrivals, len(requests.get(box.offsets, ()))):
+                    yield fetch.into
+                    self.idle.append(buffers.popleft())
+
+    def _buffer(self) -> memoryview:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return bytes_of(torch.empty(transport.LARGEST_FETCH, dtype=torch.uint8, device="cpu"))
+
+
+def _requests(place: _Place, box: Box, dtype: torch.dtype) -> Iterator[tuple[bytes, Stretch]]:
+    for run in whole_runs(box.sizes, dtype.itemsize, transport.LARGEST_FETCH):
+        *prefix, rows = run.target or [None]
+        yield encode((place, prefix, (rows.start, rows.stop) if isinstance(rows, slice) else None)), run
 
 
 def _flat(target: torch.Tensor) -> torch.Tensor:
