@@ -8,6 +8,7 @@ import fsspec
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -20,6 +21,7 @@ from distckpt.format.memory import bytes_of
 
 class Contender:
     name = ""
+    is_slow = False
 
     def __init__(self, state, place, options=None):
         self.state, self.options = state, options or {}
@@ -69,9 +71,9 @@ class Ours(Contender):
 
 
 class Plain(Contender):
-    """The limit: each rank's tensor memory into one file, with no format and no checksum."""
+    """The limit: each rank's tensor memory into one file, with synced, with no format and no checksum."""
 
-    name = "plain write and fsync, or read"
+    name = "plain write or read"
 
     def open(self):
         self.buffers = [bytes_of(tensor) for tensor in local_tensors(self.state)]
@@ -116,8 +118,43 @@ class TorchSave(Contender):
             self.state[name].load_state_dict(saved)
 
 
+class Safetensors(Contender):
+    """A file of bare shards for each rank, which no other layout could load."""
+
+    name = "safetensors"
+
+    def shards(self):
+        return {str(number): tensor for number, tensor in enumerate(local_tensors(self.state))}
+
+    def save(self):
+        save_file(self.shards(), f"{self.path}-{rank()}")
+
+    def load(self):
+        saved = load_file(f"{self.path}-{rank()}")
+        for key, tensor in self.shards().items():
+            tensor.copy_(saved[key])
+
+
+class TorchSnapshot(Safetensors):
+    """Its only release knows no DTensor, so it gets bare shards too."""
+
+    name = "TorchSnapshot"
+
+    def open(self):
+        import torchsnapshot
+
+        self.library = torchsnapshot
+
+    def save(self):
+        self.library.Snapshot.take(self.path, {"shards": self.library.StateDict(self.shards())})
+
+    def load(self):
+        self.library.Snapshot(self.path).restore({"shards": self.library.StateDict(self.shards())})
+
+
 class Dcp(Contender):
     name = "DCP"
+    is_slow = True
 
     def state_dict(self):
         return dict(zip(("model", "optimizer"), get_state_dict(self.model, self.optimizer), strict=True))
@@ -207,7 +244,7 @@ class Accelerate(Contender):
 
 
 class TorchCheckpointing(Dcp):
-    name = "torch_checkpointing (no fsync)"
+    name = "torch_checkpointing"
 
     def open(self):
         from torch_checkpointing import CheckpointManager

@@ -23,11 +23,17 @@ def sizes(setting):
 
         def measure(_, cases=cases):
             field = [c.Ours(layers(*shape), setting.tmpfs, name=name) for name, shape in cases.items()]
-            return saves(field, setting.rounds), loads(field, setting.rounds)
+            return saves(field, setting.few), loads(field, setting.few)
 
         for work, times in zip(("Save to", "Load from"), on_ranks(1, measure)[0], strict=True):
             report(f"{work} tmpfs with ten times the {title}; one process", times)
             target("growth", ratio(times, *reversed(cases)), at_most=12)
+
+    def pause(_):
+        field = [c.Ours(layers(5_000, 64), setting.tmpfs, async_save=True)]
+        return saves(field, setting.rounds, after=lambda each: each.finish(), large=False)
+
+    report("Pause of an async save of 5,000 small tensors; one process", on_ranks(1, pause)[0])
 
 
 def crowded_root(setting):

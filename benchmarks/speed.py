@@ -1,20 +1,38 @@
 """How long saves and loads take."""
 
-import os
+import gc
 import statistics
 import time
 
 import pytest
+import torch
 
 from benchmarks import contenders as c
-from benchmarks.measuring import drop_from_cache, interleaved, on_ranks, ratio, report, target, timed
+from benchmarks.measuring import (
+    barrier,
+    drop_from_cache,
+    interleaved,
+    on_ranks,
+    ratio,
+    report,
+    target,
+    timed,
+    turns,
+    warm_free_memory,
+)
 from benchmarks.workload import gpt2, local_tensors, tiny_gpt2
 from distckpt.format.snapshot import Piece
+from distckpt.process.threads import Task
 from distckpt.saving import replicas as checking
 from distckpt.state.fingerprint import fingerprints
 from tests.support import servers
 
 OURS, DCP, PLAIN = c.Ours.name, c.Dcp.name, c.Plain.name
+
+DURABLE = "Durable sharded save to disk; FSDP2, 2 ranks"
+PEERS_SAVE = "Sharded save to tmpfs, beside the peers; FSDP2, 2 ranks"
+PEERS_LOAD = "Load from tmpfs, beside the peers; FSDP2, 2 ranks"
+LOST = "Training time lost to an async save, pause and slowdown together; FSDP2, 2 ranks"
 
 
 def saves(field, rounds, **options):
@@ -26,44 +44,76 @@ def loads(field, rounds, cold=False):
     return interleaved(field, rounds, lambda each: each.load(), prepare)
 
 
-def sharded(setting):
+def disk(setting):
     def measure(_):
         state = gpt2("fsdp2")
-        field = [kind(state, setting.disk) for kind in (c.Ours, c.Plain, c.Dcp, c.TorchCheckpointing)]
-        saved = saves([*field, c.DcpThreads(state, setting.disk)], setting.rounds)
-        return saved, loads(field, setting.rounds), loads(field, setting.rounds, cold=True)
+        return saves([kind(state, setting.disk) for kind in (c.Ours, c.Plain, c.Dcp)], setting.rounds)
 
-    saved, cached, cold = on_ranks(2, measure)[0]
-    report("Sharded save to disk; FSDP2, 2 ranks", saved)
-    target("against a plain write", ratio(saved, OURS, PLAIN), at_most=1.15)
-    report("Its load, cached", cached)
-    target("faster than DCP", ratio(cached, DCP, OURS), at_least=3)
-    report("Its load, cold", cold)
-    target("against a plain read", ratio(cold, OURS, PLAIN), at_most=1.2)
+    report(DURABLE, times := on_ranks(2, measure)[0])
+    target("save against a plain write", ratio(times, OURS, PLAIN), at_most=1.1)
+
+
+def load(setting):
+    def measure(_):
+        state = gpt2("fsdp2")
+        field = [kind(state, setting.disk) for kind in (c.Ours, c.Plain, c.Dcp)]
+        for each in field:
+            each.clear()
+            each.save()
+        return loads(field, setting.rounds), loads(field[:2], setting.rounds, cold=True)
+
+    cached, cold = on_ranks(2, measure)[0]
+    report("Verified load, cached; FSDP2, 2 ranks", cached)
+    target("cached, against a plain read", ratio(cached, OURS, PLAIN), at_most=1.7)
+    target("cached, faster than DCP", ratio(cached, DCP, OURS), at_least=3)
+    report("Verified load, cold; FSDP2, 2 ranks", cold)
+    target("cold, against a plain read", ratio(cold, OURS, PLAIN), at_most=1.15)
 
 
 def tmpfs(setting):
     def measure(_):
-        state, kinds = gpt2("fsdp2"), (c.Ours, c.Plain, c.Dcp, c.DcpThreads, c.TorchCheckpointing)
-        return saves([kind(state, setting.tmpfs) for kind in kinds], setting.rounds)
+        state = gpt2("fsdp2")
+        field = [kind(state, setting.tmpfs) for kind in (c.Ours, c.Plain, c.Dcp)]
+        warmed = saves(field, setting.rounds)
 
-    report("Sharded save to tmpfs; FSDP2, 2 ranks", times := on_ranks(2, measure)[0])
-    target("faster than DCP", ratio(times, DCP, OURS), at_least=2.5)
+        def rest(each):
+            each.clear()
+            time.sleep(2.5)  # by then a hypervisor has begun to take back what the last save freed
+
+        return warmed, interleaved(field[:2], setting.few, lambda each: each.save(), rest, large=False)
+
+    warmed, idle = on_ranks(2, measure)[0]
+    report("Sharded save to tmpfs, warmed memory; FSDP2, 2 ranks", warmed)
+    target("warmed, against a plain write", ratio(warmed, OURS, PLAIN), at_most=1.2)
+    target("warmed, faster than DCP", ratio(warmed, DCP, OURS), at_least=2.5)
+    report("Sharded save to tmpfs, memory not warmed; FSDP2, 2 ranks", idle)
+    target("not warmed, against a plain write", ratio(idle, OURS, PLAIN), at_most=1.2)
+
+
+def peers(setting):
+    """On tmpfs, where it makes no difference that only some of them sync."""
+
+    def measure(_):
+        state = gpt2("fsdp2")
+        kinds = c.Ours, c.Plain, c.Dcp, c.TorchCheckpointing, c.TorchSnapshot, c.Safetensors
+        field = [kind(state, setting.tmpfs) for kind in kinds]
+        return saves(field, setting.few), loads(field, setting.few)
+
+    saved, loaded = on_ranks(2, measure)[0]
+    report(PEERS_SAVE, saved)
+    report(PEERS_LOAD, loaded)
 
 
 def ddp(setting):
-    def measure(rank):
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-        os.environ.update(MASTER_ADDR="127.0.0.1")
+    def measure(_):
         state = gpt2("ddp")
         field = [
             c.Ours(state, setting.disk),
             c.Ours(state, setting.disk, name="distckpt, sharded", format="sharded"),
             c.TorchSave(state, setting.disk),
             c.Dcp(state, setting.disk),
-            c.Accelerate(gpt2(None), setting.disk),
         ]
-        return saves(field, setting.rounds), loads(field, setting.rounds)
+        return saves(field, setting.few), loads(field, setting.few)
 
     saved, loaded = on_ranks(2, measure)[0]
     report("Save to disk; DDP, 2 ranks", saved)
@@ -85,9 +135,9 @@ def gathered(setting):
 def single(setting):
     def measure(_):
         state = gpt2(None)
-        field = [kind(state, setting.disk) for kind in (c.Ours, c.TorchSave, c.Dcp, c.TorchCheckpointing)]
+        field = [kind(state, setting.disk) for kind in (c.Ours, c.TorchSave, c.Dcp)]
         field.append(c.Accelerate(gpt2(None), setting.disk))
-        return saves(field, setting.rounds), loads(field, setting.rounds)
+        return saves(field, setting.few), loads(field, setting.few)
 
     saved, loaded = on_ranks(1, measure)[0]
     report("Full save to disk; one process", saved)
@@ -104,7 +154,43 @@ def pause(setting):
         return saves(field, setting.rounds, after=lambda each: each.finish())
 
     report("Pause of an async save, after the first; FSDP2, 2 ranks", times := on_ranks(2, measure)[0])
-    target("against one copy", ratio(times, OURS, c.Copy.name), at_most=1.5)
+    target("against one copy", ratio(times, OURS, c.Copy.name), at_most=1.25)
+
+
+def lost(setting):
+    """Every core trains, so all that a save computes in the background is lost too."""
+
+    def measure(_):
+        state, times = gpt2("fsdp2"), {}
+        field = [c.Ours(state, setting.tmpfs, async_save=True)]
+        field += [kind(state, setting.tmpfs) for kind in (c.DcpAsync, c.DcpStager)]
+        network = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4)))
+        optimizer, batch = torch.optim.SGD(network.parameters(), 0), torch.rand(64, 512)
+
+        def step():
+            optimizer.zero_grad()
+            network(batch).sum().backward()
+            optimizer.step()
+
+        for each, counts in turns(field, setting.rounds):
+            each.clear()
+            gc.collect()
+            usual = timed(lambda: [step() for _ in range(50)]) / 50
+            warm_free_memory()
+            barrier()
+            start, steps = time.perf_counter(), 0
+            each.save()
+            saving = Task(each.finish, "waiting")
+            while not saving.done:
+                step()
+                steps += 1
+            seconds = time.perf_counter() - start - steps * usual
+            saving.result()
+            times.setdefault(each.name, []).extend([seconds] * counts)
+        return times
+
+    first, second = on_ranks(2, measure)
+    report(LOST, {name: list(map(max, first[name], second[name])) for name in first})
 
 
 def replicas(setting):
@@ -143,7 +229,7 @@ def s3(setting):
     def measure(_):
         state = gpt2("fsdp2")
         field = [kind(state, f"s3://{servers.BUCKET}/benchmark", options) for kind in (c.Ours, c.DcpS3)]
-        rounds = min(setting.rounds, 3)  # the server frees space only lazily
+        rounds = min(setting.few, 2)  # the server frees space only lazily
         return interleaved(field, rounds, lambda each: each.save(), lambda each: each.clear()), loads(
             field, rounds
         )

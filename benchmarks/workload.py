@@ -21,7 +21,8 @@ def gpt2(strategy, trainable=lambda name: True, **config):
             fully_shard(module, mesh=mesh)
     elif strategy == "ddp":
         model = DistributedDataParallel(model)
-    state = {"model": model, "optimizer": torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)}
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    state = {"model": model, "optimizer": torch.optim.AdamW(trained, fused=True)}  # the quickest to set up
     take_step(state)
     return state
 
