@@ -22,6 +22,7 @@ from distckpt.loading.guard import PartialLoadGuard
 from distckpt.loading.matching import LoadRequest, Readable, conclude, match
 from distckpt.loading.replicas import choose_replicas
 from distckpt.loading.selection import Selection
+from distckpt.loading.sharing import agree_on_access, read_once
 from distckpt.process.terminal import ProgressLine
 from distckpt.process.threads import collector_paused
 from distckpt.run.catalog import Entry
@@ -89,6 +90,7 @@ def _load(
     """Nothing is changed until all is known to fit."""
     with ranks.together("opening the checkpoint"):
         reader = CheckpointReader(_open(ranks, run, choice), ranks.progress)
+        access = agree_on_access(ranks, reader.stored.source)
     with relaying(ranks, reader.stored.source) if ranks.leads else nullcontext():
         with ranks.together("reading the index"):
             reader.stored.index  # noqa: B018  # on every rank, before any adapter may run a collective
@@ -104,7 +106,7 @@ def _load(
             restores, record = match(ranks, readable, request, choice.record)
         choose_replicas(ranks, reader, {name: restore.targets for name, restore in restores.items()})
         guard.begin(restores)
-        read(ranks, readable, restores)
+        read_once(ranks, access, stored.index, restores, partial(read, ranks, readable))
     record = apply(ranks, restores, request, record)
     guard.end(restores)
     return record
