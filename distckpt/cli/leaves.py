@@ -4,6 +4,8 @@ Nothing is decoded, so nothing is unpickled, and a malformed tree is only shown 
 """
 
 import json
+import struct
+from base64 import b64decode
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -14,6 +16,11 @@ from distckpt.format.index import Item, StoredTensor, StoredValue, Tree, copy_fo
 
 _DEEPEST = 200
 _WIDEST = 72
+_CODES = {"bool": "?", "float16": "e", "float32": "f", "float64": "d"} | {
+    f"{sign}int{8 << at}": code.upper() if sign else code
+    for sign in ("", "u")
+    for at, code in enumerate("bhiq")
+}
 _BRACKETS = {"tuple": ("(", ")"), "set": ("{", "}"), "frozenset": ("{", "}")}
 
 
@@ -41,7 +48,7 @@ def leaves(item: Item, rank: int) -> dict[str, Leaf]:
     found: dict[str, Leaf] = {}
     clashes = 1
     for start, field in _fields(item, rank):
-        for path, tree in _walk(start, field, 0, item.notes):
+        for path, tree in _walk(start, field, 0, item):
             while path in found:  # as with {1: a, "1": b}
                 path += f"#{(clashes := clashes + 1)}"
             if (key := _tensor_key(tree)) is None:
@@ -78,15 +85,59 @@ def _fields(item: Item, rank: int) -> Iterator[tuple[str, Tree]]:
         yield f"param_groups.{group}.params", names
 
 
-def _walk(path: str, tree: Tree, depth: int, notes: Mapping[str, str]) -> Iterator[tuple[str, Tree]]:
+def _walk(path: str, tree: Tree, depth: int, item: Item) -> Iterator[tuple[str, Tree]]:
     """Mappings are opened, and sequences only if they hold more than plain values."""
-    tree = _with_shards(tree, notes)
+    match tree := _with_shards(tree, item.notes):
+        case {"table": column}:
+            yield from _columns(path, column, depth, item)
+            return
     children = _children(tree) if depth < _DEEPEST else []
     if not children or not (_pairs(tree) or _has_parts(tree, depth)):
         yield path or "value", tree
         return
     for name, child in children:
-        yield from _walk(f"{path}.{name}" if path else name, child, depth + 1, notes)
+        yield from _walk(f"{path}.{name}" if path else name, child, depth + 1, item)
+
+
+def _columns(path: str, column: Tree, depth: int, item: Item) -> Iterator[tuple[str, Tree]]:
+    """A table's columns, with a star for the row. Each is shown whole, and so is each tensor behind it."""
+    parts: list[tuple[object, Tree]] = []
+    match column if depth < _DEEPEST else None:
+        case ["kept", inner]:
+            parts = [("", inner)]
+        case ["mixed", picks, list(columns)]:
+            parts = [("(order)", ["numbers", picks]), *(("", each) for each in columns)]
+        case ["runs", empty, lengths, [*keys, values]]:
+            parts = [("(kind)", empty), ("(length)", ["numbers", lengths])]
+            parts += [*(("(keys)", each) for each in keys), ("*", values)]
+        case ["fields", [kind, *names], list(columns)]:
+            fields = names[0] if names and isinstance(names[0], list) else range(len(columns))
+            parts = [("(kind)", names[-1] if len(names) > 1 else kind), *zip(fields, columns, strict=False)]
+        case ["arrays", key, shapes]:
+            parts = [("", {"array": key}), ("(shapes)", {"shapes": shapes})]
+        case ["tensors", list(keys), list(packs)] if all(type(each) is list and each for each in packs):
+            parts = [("", {"tensor": key}) for key, *_ in packs]
+            parts += [("", {"tensor": key}) for key in keys if type(key) is str and key in item.tensors]
+            parts.append(("(keys)", {"keys": [keys, packs]}))
+        case ["values", trees]:
+            yield from _walk(path, trees, depth + 1, item)
+        case ["numbers" | "scalars" | "same" | "enums" as tag, *body]:
+            yield path, {tag: body}
+        case _:
+            yield path, column
+    for name, part in parts:
+        yield from _columns(".".join(filter(None, (path, str(name)))), part, depth + 1, item)
+
+
+def _numbers(tree: Tree) -> str:
+    """How many a column has, and its first few."""
+    with suppress(LookupError, TypeError, ValueError, struct.error):
+        code, data = f"<{_CODES[tree[0]]}", b64decode(tree[1])
+        first = [repr(number) for (number,) in islice(struct.iter_unpack(code, data), 8)]
+        if (count := len(data) // struct.calcsize(code)) == 1:
+            return first[0]
+        return f"{count:,} values: {', '.join(first)}" + ", ..." * (count > len(first))
+    return "numbers"
 
 
 def _with_shards(tree: Tree, notes: Mapping[str, str]) -> Tree:
@@ -177,6 +228,14 @@ def _text(tree: Tree, depth: int) -> str:
             return text
         case "object", ["enum", str(name), _, str(member)]:
             return f"{name.rpartition('.')[2]}.{member}"
+        case "numbers" | "scalars", [numbers]:
+            return _numbers(numbers)
+        case "shapes", [shapes, _]:
+            return _text(shapes, depth + 1)
+        case "keys", [keys, _]:
+            return _text(keys, depth + 1)
+        case "same", _:
+            return "<objects that are stored in another column>"
         case "generator", [str(kind), _]:
             return f"<{kind} generator>"
         case ("scalar", [_, value]) | ("object", [_, _, value, _]):

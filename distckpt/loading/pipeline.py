@@ -124,6 +124,8 @@ def read(ranks: Ranks, readable: Readable, restores: Mapping[str, Restore]) -> N
     ):
         synchronize(tensors)
         readable.fill(targets)
+        for restore in restores.values():
+            restore.unpack()
         synchronize(tensors)
 
 

@@ -82,6 +82,8 @@ class Restore:
     verdict: Verdict = field(default_factory=Verdict)
     is_late: bool = False
     """Whether to apply it after the others. Such a one runs no collective."""
+    unpack: Callable[[], None] = lambda: None
+    """The start of `apply`, which fills tensors from the targets. Other items may hold those."""
 
 
 class Adapter(ABC):
@@ -148,6 +150,10 @@ class Capture:
         self.locator = locator or Locator()
         self.as_data = False
         """Whether dataclasses and the like are saved as data even where pickle is allowed."""
+        self.as_table: Callable[[Encoder, Any], Tree | None] | None = None
+        """See `Encoder`."""
+        self.named: set[str] = set()
+        """The keys of the tensors in a container that have trees of their own, unlike those in tables."""
         self._name = name
         self._allow_pickle = allow_pickle
         self._stored: dict[Hashable, tuple[Tree, torch.Tensor]] = {}
@@ -164,7 +170,7 @@ class Capture:
         try:
             if isinstance(value, torch.Tensor):
                 return {"tensor": stored} if type(stored := self._put(path, value, locate)) is str else stored
-            return self._encode_data(value, path, locate, self.as_data)
+            return self._encode_data(value, path, locate, is_part=False)
         except UnsupportedValueError as error:
             raise concerning(f"in state[{self._name!r}],", error) from None
 
@@ -207,8 +213,11 @@ class Capture:
         """Tensors from now on are stored again, even if they have been met."""
         self._stored.clear()
 
-    def _encode_data(self, value: Any, path: str, locate: Locate, as_data: bool = True) -> Tree:
+    def _encode_data(self, value: Any, path: str, locate: Locate, is_part: bool = True) -> Tree:
+        """`is_part` says that the value belongs to a composite tensor."""
+        as_data = is_part or self.as_data
         encoder = Encoder(path, lambda at, t: self._put(at, t, locate), self._allow_pickle, as_data=as_data)
+        encoder.as_table, encoder.on_key = None if is_part else self.as_table, self.named.add
         tree = encoder.encode(value)
         if encoder.needs_version_2:
             self.snapshot.notes.update(NEEDS_VERSION_2)

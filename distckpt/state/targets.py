@@ -13,8 +13,10 @@ from distckpt.format.index import Dims, Tree
 from distckpt.format.snapshot import Piece, SavedItem, Shards, Targets, TensorSpec
 from distckpt.format.values.classes import Classes
 from distckpt.format.values.decoder import decode
+from distckpt.format.values.tables import Pool
 from distckpt.state.adapter import STRIDES_NOTE, Restore
 from distckpt.state.assembly import Assembly
+from distckpt.state.packs import Packs
 from distckpt.state.shards import Locator, on_xla
 
 
@@ -27,6 +29,7 @@ class LoadTargets:
         self.composites = Assembly(self)
         self.after_reading: list[Callable[[], object]] = []
         self.saved = saved
+        self.pool, self.packs = Pool(), Packs(self._array)
         self.locator = Locator()
         self.targets: Targets = {}
         self.missing: list[str] = []
@@ -38,7 +41,7 @@ class LoadTargets:
         self._staged: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def spec(self, key: str) -> TensorSpec:
-        if (spec := self.saved.tensors.get(key)) is None:
+        if (spec := self.packs.specs.get(key) or self.saved.tensors.get(key)) is None:
             raise malformed(f"it names the tensor {key!r:.200}, which it does not hold")
         return spec
 
@@ -103,6 +106,8 @@ class LoadTargets:
             get_array=self._array,
             get_composite=getattr(place, "composite", None) or partial(self.composites.new, like=like),
             classes=self.classes,
+            unpack=self.packs.add,
+            pool=self.pool,
         )
 
     def forget(self, keys: Iterable[str]) -> None:
@@ -112,6 +117,8 @@ class LoadTargets:
 
     def _array(self, key: str) -> torch.Tensor:
         """However often a tree names an array, it takes its memory once."""
+        if key in self.packs.specs:
+            raise malformed(f"the tensor {key!r:.200} is packed, and is named as an array")
         if key not in self._arrays:
             self._arrays[key] = self.fresh(key, dense=True)
         return self._arrays[key]
@@ -124,7 +131,10 @@ class LoadTargets:
         return self.finish(lambda: None)
 
     def finish(self, apply: Callable[[], None]) -> Restore:
+        unpack = self.packs.take(self.targets)
+
         def run() -> None:
+            unpack()
             for live, staged in self._staged:
                 live.copy_(staged)
             for step in self.after_reading:
@@ -133,7 +143,7 @@ class LoadTargets:
 
         for record, fields in self.classes.lacking.values():
             self.missing += [f"{type(record).__name__}.{name}" for name in fields]
-        return Restore(self.targets, run, self.missing, self.unclaimed, self.mismatched)
+        return Restore(self.targets, run, self.missing, self.unclaimed, self.mismatched, unpack=unpack)
 
 
 def _outside_inference_mode() -> AbstractContextManager[None]:

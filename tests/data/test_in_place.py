@@ -111,7 +111,7 @@ def test_an_object_at_several_paths_is_updated_only_if_it_was_one_at_the_save(tm
 
 @pytest.mark.parametrize("second", [1, 2])
 def test_where_a_checkpoint_does_not_say_what_was_one_the_values_decide(tmp_path, monkeypatch, second):
-    monkeypatch.setattr(PlainItems, "note", lambda *_: {})
+    monkeypatch.setattr(PlainItems, "note", lambda *_: None)
     save(tmp_path, {"a": {"it": np.ones(1)}, "b": {"it": np.ones(1) * second}})
     shared = np.zeros(1)
     load(tmp_path, fresh := {"a": {"it": shared}, "b": {"it": shared}})

@@ -55,8 +55,9 @@ class ItemReader:
         """The item's state dict, with what `place` gives for each tensor. NumPy arrays are read now."""
         load = LoadTargets(self.saved, allow_pickle, needs_classes=False)
         value = whole_value(load, _Place(load, place))
-        self._reader.fill({self.name: load.targets})
-        load.finish(lambda: None).apply()
+        restore = load.finish(lambda: None)
+        self._reader.fill({self.name: restore.targets})
+        restore.apply()
         return value
 
 
@@ -66,7 +67,11 @@ class _Place:
     place: Callable[[str, TensorSpec], torch.Tensor]
 
     def __call__(self, key: str) -> torch.Tensor:
-        return self.place(key, self.load.spec(key))
+        tensor = self.place(key, self.load.spec(key))
+        if key in self.load.packs.specs:  # it is read now, with the others of its pack
+            tensor = torch.empty_like(tensor, device="cpu")
+            self.load.targets[key] = [Piece((0,) * tensor.ndim, tensor)]
+        return tensor
 
     def composite(self, tree: Tree) -> Any:
         """A subclass around an ordinary weight is that weight. Any other is read now."""

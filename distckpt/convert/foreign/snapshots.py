@@ -5,9 +5,10 @@ from typing import Any
 
 from distckpt.format.index import Sharing
 from distckpt.format.snapshot import Field, ItemSnapshot
-from distckpt.state.adapter import MODULE, OPTIMIZER, VALUE, Capture
+from distckpt.state.adapter import MODULE, OPTIMIZER, Capture
 from distckpt.state.optimizers.adapter import group_options
 from distckpt.state.saved import EXTRA, GROUP, LOOSE, STATE
+from distckpt.state.values.adapter import capture_value
 
 
 def module_snapshot(name: str, state_dict: Mapping[str, Any]) -> ItemSnapshot:
@@ -42,6 +43,4 @@ def optimizer_snapshot(name: str, state_dict: Mapping[str, Any]) -> ItemSnapshot
 
 def value_snapshot(name: str, value: Any) -> ItemSnapshot:
     """For a dict, a tensor, or any other object's state dict."""
-    capture = Capture(name, VALUE, allow_pickle=False)
-    capture.add(VALUE, value, Sharing.COMPARED, path="")
-    return capture.snapshot
+    return capture_value(name, value, Sharing.COMPARED, allow_pickle=False)[0]

@@ -22,9 +22,11 @@ from distckpt.errors import (
     StateMismatchError,
     UnsupportedValueError,
 )
-from distckpt.format.index import Tree
+from distckpt.format.index import Dims, Tree
 from distckpt.format.values import generators, records
 from distckpt.format.values.classes import Classes
+from distckpt.format.values.table_decoder import from_table
+from distckpt.format.values.tables import TABLE_DEPTH, Pool
 from distckpt.format.values.types import (
     COLLECTIONS,
     FACTORIES,
@@ -43,6 +45,9 @@ _PLAIN = {type(None), bool, int, float, str}
 _FLOATS = ("nan", "inf", "-inf")
 _SCALAR_KINDS = {"b": bool, "i": int, "u": int, "f": float, "c": complex, "U": str, "S": bytes}
 
+Unpack = Callable[[str, list[str], list[Dims]], None]
+"""Is told that a tensor holds others end to end, with their keys and shapes, before they are asked for."""
+
 
 class Decoder:
     """One walk over one tree."""
@@ -54,7 +59,11 @@ class Decoder:
         get_composite: Callable[[Tree], Any] | None,
         classes: Classes,
         allow_pickle: bool,
+        unpack: Unpack | None,
+        pool: Pool,
     ) -> None:
+        self.pool, self._unpack = pool, unpack
+        self._in_table = False
         self._get_composite = get_composite
         self._classes = classes
         self._hashed = False
@@ -111,7 +120,12 @@ class Decoder:
         kind, name, *trees = _exactly(list, body)
         record = records.Record(_exactly(str, kind), *self._list(trees))
         records.check_form(record)
-        cls = self._classes.find(_exactly(str, name), lambda cls: records.kind_of(cls) == kind)
+        return self._object(self._class(kind, name), record, self._hashed)
+
+    def _class(self, kind: str, name: Tree) -> type | None:
+        return self._classes.find(_exactly(str, name), lambda cls: records.kind_of(cls) == kind)
+
+    def _object(self, cls: type | None, record: records.Record, hashed: bool) -> Any:
         if cls is not None:
             try:
                 value = records.put_together(cls, record)
@@ -125,7 +139,36 @@ class Decoder:
                         "Use the class as it was, or leave the item out with only=[...] and get its data "
                         "from distckpt.read."
                     ) from error
-        return records.as_data(record, self._hashed)
+        return records.as_data(record, hashed)
+
+    def _table(self, column: Tree) -> Any:
+        if self._in_table or self._hashed:
+            raise ValueError("a table where none can be")
+        self._in_table = True
+        container = from_table(self, column, self._depth)
+        self._in_table = False
+        return container
+
+    def inside_table(self, trees: Tree, hashed: bool) -> list[Any]:
+        outer, self._depth, self._hashed = self._depth, TABLE_DEPTH - 1, hashed
+        values = self._list(trees)
+        self._depth, self._hashed = outer, False
+        return values
+
+    def tensors(self, keys: list[str], packs: list[tuple[str, list[str], list[Dims]]]) -> list[Any]:
+        for key, members, shapes in packs:
+            if self._unpack is None:
+                raise ValueError("packed tensors where none can be")
+            self._unpack(_exactly(str, key), members, shapes)
+        return list(map(self._get_tensor, keys))
+
+    def objects(self, form: Tree, columns: list[list[Any]], hashed: bool) -> list[Any]:
+        kind, names, name = form
+        cls = self._class(kind, name)
+        if cls is not None and (values := records.put_together_each(cls, names, columns)) is not None:
+            return values
+        rows = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
+        return [self._object(cls, records.Record(kind, row, None), hashed) for row in rows]
 
     def _generator(self, body: Tree) -> Any:
         kind, state = self._list(body)
@@ -170,12 +213,12 @@ class Decoder:
         text, fold, zone = _exactly(list, body)
         return kind.fromisoformat(text).replace(fold=fold, tzinfo=_zone(zone))
 
-    def _array(self, key: Tree) -> np.ndarray[Any, Any]:
+    def array(self, key: Tree) -> np.ndarray[Any, Any]:
         return self._get_array(_exactly(str, key)).numpy()
 
     def _raw_array(self, body: Tree) -> np.ndarray[Any, Any]:
         dtype, shape, key = _exactly(list, body)
-        return _view(self._array(key), self._dtype(dtype), _shape(shape))
+        return _view(self.array(key), self._dtype(dtype), _shape(shape))
 
     def _listed_array(self, body: Tree, dtype: str) -> np.ndarray[Any, Any]:
         shape, items = _exactly(list, body)
@@ -323,7 +366,7 @@ _TAGS: dict[str, Callable[[Decoder, Tree], Any]] = {
     "dtype": lambda _, body: TORCH_DTYPES[body],
     "device": lambda _, body: torch.device(_exactly(str, body)),
     "size": lambda _, body: torch.Size(_ints(body)),
-    "array": Decoder._array,
+    "array": Decoder.array,
     "raw_array": Decoder._raw_array,
     "object_array": partial(Decoder._listed_array, dtype="O"),
     "string_array": partial(Decoder._listed_array, dtype="T"),
@@ -333,6 +376,7 @@ _TAGS: dict[str, Callable[[Decoder, Tree], Any]] = {
     "object": Decoder._record,
     "generator": Decoder._generator,
     "composite": Decoder._composite,
+    "table": Decoder._table,
 }
 
 
@@ -344,15 +388,23 @@ def decode(
     get_array: Callable[[str], torch.Tensor] | None = None,
     get_composite: Callable[[Tree], Any] | None = None,
     classes: Classes | None = None,
+    unpack: Unpack | None = None,
+    pool: Pool | None = None,
 ) -> Any:
     """Rebuild a value from an untrusted tree. Its tensors may be filled afterwards.
 
     A NumPy array is a view of the tensor that `get_array` gives (by default `get_tensor`), which must be
-    a plain, contiguous CPU tensor of the saved dtype and shape.
+    a plain, contiguous CPU tensor of the saved dtype and shape. `pool` gets what the tree's tables hold.
     """
     try:
         decoder = Decoder(
-            get_tensor, get_array or get_tensor, get_composite, classes or Classes(), allow_pickle
+            get_tensor,
+            get_array or get_tensor,
+            get_composite,
+            classes or Classes(),
+            allow_pickle,
+            unpack,
+            pool or Pool(),
         )
         return decoder.decode(tree)
     except CheckpointError:

@@ -25,6 +25,7 @@ from distckpt.format.values import generators, records
 from distckpt.format.values.types import (
     COLLECTIONS,
     FACTORIES,
+    FEWEST_ROWS,
     MAX_COLLISIONS,
     MAX_DEPTH,
     MAX_INT,
@@ -38,7 +39,7 @@ from distckpt.format.values.types import (
 
 _TAGS = {kind: tag for tag, kind in (COLLECTIONS | NAMESPACES | PATHS).items()}
 _SCALAR_NAMES = {kind: name for name, kind in NUMPY_SCALARS.items()}
-_NUMBER_TYPES = {np.dtype(kind): kind for kind in NUMBERS.values()}
+NUMBER_TYPES = {np.dtype(kind): kind for kind in NUMBERS.values()}
 
 PutTensor = Callable[[str, torch.Tensor], Tree]
 """Gets a tensor with its dotted key path. Gives the key that it is stored under, or a tree of its own."""
@@ -68,12 +69,25 @@ class Encoder:
     def __init__(self, key: str, put_tensor: PutTensor, allow_pickle: bool, *, as_data: bool = False) -> None:
         """With `allow_pickle`, records and generators are pickled if they can be, unless `as_data`."""
         self.needs_version_2 = False
-        self._as_data = as_data or not allow_pickle
-        self._put_tensor = put_tensor
+        self.as_data = as_data or not allow_pickle
+        self.put_tensor = put_tensor
         self._allow_pickle = allow_pickle
         self._path: list[Tree] = [key] if key else []
         self._open: set[int] = set()
         self._hashed = False
+        self.depth = 0
+        self.as_table: Callable[[Encoder, Any], Tree | None] | None = None
+        """Is offered each long container."""
+        self.on_key: Callable[[str], None] = lambda _: None
+        """Is told the key of each tensor that gets a tree of its own."""
+
+    def encode_at(self, path: str, value: Any, *, depth: int, hashed: bool) -> Tree:
+        """A value inside a table."""
+        outer = self._path, self.depth, self._hashed, self.as_table
+        self._path, self.depth, self._hashed, self.as_table = [path], depth, hashed, None
+        tree = self.encode(value)
+        self._path, self.depth, self._hashed, self.as_table = outer
+        return tree
 
     def encode(self, value: Any) -> Tree:
         kind = type(value)
@@ -81,6 +95,10 @@ class Encoder:
             return plain(value)
         try:
             if container := _CONTAINERS.get(kind):
+                is_long = kind not in NAMESPACES.values() and len(value) >= FEWEST_ROWS
+                if is_long and self.as_table and not self._hashed and (table := self.as_table(self, value)):
+                    self.needs_version_2 = True
+                    return table
                 return self._descend(container, value)
             if isinstance(value, torch.Tensor):
                 return {"tensor": stored} if type(stored := self._put(value)) is str else stored
@@ -93,7 +111,7 @@ class Encoder:
             return self.pickled(value, str(what))
 
     def _object(self, value: Any) -> Tree:
-        if not self._as_data:
+        if not self.as_data:
             with suppress(UnsupportedValueError):
                 return self.pickled(value, "")
         self.needs_version_2 = True
@@ -113,19 +131,21 @@ class Encoder:
     def _descend(self, container: Callable[[Encoder, Any], Tree], value: Any) -> Tree:
         if id(value) in self._open:
             raise self._refusal("it contains itself", "Break the cycle")
-        if len(self._open) == MAX_DEPTH:
+        if self.depth == MAX_DEPTH:
             raise self._refusal(f"it is nested more than {MAX_DEPTH} containers deep", "Flatten it")
         self._open.add(id(value))
+        self.depth += 1
         try:
             return container(self, value)
         finally:
             self._open.remove(id(value))
+            self.depth -= 1
 
-    def _key_path(self) -> str:
+    def key_path(self) -> str:
         return ".".join([part if type(part) is str else json.dumps(part) for part in self._path])
 
     def _refusal(self, reason: str, advice: str) -> Exception:
-        where = repr(self._key_path()) if self._path else "the value"
+        where = repr(self.key_path()) if self._path else "the value"
         return Failure(Code.UNSUPPORTED, f"cannot save {where}: {reason}.", f"{advice}.").error()
 
     def _put(self, tensor: torch.Tensor) -> Tree:
@@ -134,7 +154,9 @@ class Encoder:
                 "it has a tensor as a key or set member, and a loaded tensor would never match it",
                 "Use a name or an index instead",
             )
-        return self._put_tensor(self._key_path(), tensor)
+        if type(stored := self.put_tensor(self.key_path(), tensor)) is str:
+            self.on_key(stored)
+        return stored
 
     def pickled(self, value: Any, what: str) -> Tree:
         remedy = "Convert it to built-in types, a dataclass, tensors or NumPy arrays"
@@ -216,7 +238,7 @@ class Encoder:
             return self._descend(Encoder._object_array, array)
         if array.dtype.kind == "T" and array.dtype == np.dtype("T"):
             return {"string_array": [list(array.shape), [_str(text) for text in array.flat]]}
-        if number := _NUMBER_TYPES.get(array.dtype):
+        if number := NUMBER_TYPES.get(array.dtype):
             dense = np.require(array, requirements=["C", "A", "W"]).view(number)
             # NumPy ignores the strides of axes that are never stepped along, and torch does not.
             flat = dense.reshape(-1) if dense.size > 1 else dense.flatten()

@@ -6,11 +6,17 @@ A record has a kind, its data (which is what a reader without the class gets), a
 import dataclasses
 import enum
 import sys
+from collections import deque
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import lru_cache
+from itertools import repeat
 from types import MemberDescriptorType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from distckpt.format.values.types import LEAVES
+
+T = TypeVar("T")
 
 DATACLASS, ENUM, NAMED_TUPLE, PYDANTIC, OMEGACONF = (
     "dataclass",
@@ -35,10 +41,16 @@ class Record(NamedTuple):
     rest: Any
 
 
+def _by_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """For what is asked of each of many records."""
+    return lru_cache(256)(function)
+
+
 def name_of(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+@_by_class
 def kind_of(cls: type) -> str | None:
     """None for a class whose instances are no records."""
     if issubclass(cls, enum.Enum):
@@ -132,6 +144,26 @@ def put_together(cls: Any, record: Record) -> Any:
     return value
 
 
+def put_together_each(cls: Any, names: list[str], columns: list[list[Any]]) -> list[Any] | None:
+    """Dataclasses or named tuples, from a column for each field. None if the class has changed."""
+    rows = zip(*columns, strict=True)
+    if kind_of(cls) == NAMED_TUPLE:
+        return list(map(tuple.__new__, repeat(cls), rows)) if names == list(cls._fields) else None
+    slots = _slots(cls)
+    if lacking(cls, Record(DATACLASS, names, None)) or not (cls.__dictoffset__ or set(names) <= slots.keys()):
+        return None
+    values = list(map(object.__new__, repeat(cls, len(columns[0]))))
+    for name, column in zip(names, columns, strict=True):
+        if name in slots:
+            deque(map(slots[name].__set__, values, column), 0)
+        elif any(hasattr(vars(base).get(name), "__set__") for base in cls.__mro__):
+            for value, each in zip(values, column, strict=True):
+                vars(value)[name] = each
+        else:  # which needs no dict for each
+            deque(map(object.__setattr__, values, repeat(name), column), 0)
+    return values
+
+
 def refill(value: Any, record: Record) -> None:
     """Give a record other attributes, past any `__setattr__`, validator or frozenness."""
     kind, data, rest = record
@@ -189,6 +221,17 @@ def attributes(value: Any) -> dict[str, Any]:
     }
 
 
+def attributes_of_each(cls: type, values: Collection[Any]) -> list[dict[str, Any]]:
+    """Those that are never saved may be among them. The dicts may be the objects' own."""
+    if not (slots := _slots(cls)) and cls.__dictoffset__:
+        return list(map(vars, values))
+    if slots and not cls.__dictoffset__:
+        with suppress(AttributeError):
+            rows = zip(*(map(slot.__get__, values) for slot in slots.values()), strict=True)
+            return list(map(dict, map(zip, repeat(slots), rows)))
+    return list(map(attributes, values))
+
+
 def omegaconf() -> Any:
     """Only the holder of one of its objects or classes asks."""
     return sys.modules["omegaconf"]
@@ -216,6 +259,7 @@ def _unsaved(cls: type) -> set[str]:
     return _OF_THE_PROCESS if arguments else {"__orig_class__"}
 
 
+@_by_class
 def _slots(cls: type) -> dict[str, Any]:
     owners = [base for base in reversed(cls.__mro__) if "__slots__" in vars(base)]
     return {

@@ -1,4 +1,4 @@
-"""The limits and the tables of names that writing and reading values share. All of it is permanent."""
+"""The limits and the tables of names that writing and reading values share. The names are permanent."""
 
 from argparse import Namespace
 from collections import Counter, OrderedDict, deque
@@ -15,6 +15,9 @@ MAX_DEPTH = 64
 
 MAX_COLLISIONS = 1000
 """How many keys of one dict or set may have the same hash. Building it takes the square of this."""
+
+FEWEST_ROWS = 16
+"""A shorter container is never worth handling in bulk."""
 
 MIN_INT, MAX_INT = -(2**63), 2**63 - 1
 
@@ -71,4 +74,5 @@ NUMPY_SCALARS: dict[str, Any] = {
 
 
 def collide(keys: Collection[Any]) -> bool:
-    return max(Counter(map(hash, keys)).values()) > MAX_COLLISIONS
+    hashes = np.sort(np.fromiter(map(hash, keys), np.int64))
+    return bool((hashes[MAX_COLLISIONS:] == hashes[:-MAX_COLLISIONS]).any())

@@ -3,6 +3,7 @@
 Each is saved as one value, so ranks whose dicts have different keys get their own dicts back.
 """
 
+import json
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
@@ -10,22 +11,49 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
 from distckpt.errors import StateMismatchError, UnsupportedValueError
 from distckpt.format.index import Sharing
-from distckpt.format.snapshot import ItemSnapshot, SavedItem
+from distckpt.format.snapshot import Field, ItemSnapshot, SavedItem
 from distckpt.format.values import generators, records
+from distckpt.format.values.table_encoder import NoTable, as_table
+from distckpt.format.values.tables import Pool
 from distckpt.format.values.types import LEAVES, NAMESPACES
 from distckpt.state.adapter import VALUE, Adapter, Capture, Context, Restore, home_notes
 from distckpt.state.models import Models
+from distckpt.state.packs import pack
 from distckpt.state.saved import whole_value
 from distckpt.state.targets import LoadTargets, tensor_key
 from distckpt.state.values import containers
 from distckpt.state.values.handover import Handover
+from distckpt.state.values.paths import Paths
 from distckpt.state.values.reuse import TensorReuse, is_trained
-from distckpt.state.values.updates import SHARED_NOTE, Updates
+from distckpt.state.values.updates import SHARED_FIELD, SHARED_NOTE, Updates
+
+_FEW = 1000
+
+
+def capture_value(
+    name: str, value: Any, sharing: Sharing, allow_pickle: bool, *, as_data: bool = False
+) -> tuple[ItemSnapshot, Pool]:
+    """An item that is one value, and what its tables hold."""
+
+    def attempt(with_tables: bool) -> tuple[ItemSnapshot, Pool]:
+        capture, pool = Capture(name, VALUE, allow_pickle), Pool()
+        capture.as_data, capture.as_table = as_data, partial(as_table, pool) if with_tables else None
+        capture.add(VALUE, value, sharing, path="")
+        capture.snapshot.notes.update(home_notes(tensors := capture.snapshot.tensors))
+        tensors.update({key: msgspec.structs.replace(tensors[key], copied=True) for key in pool.blocks})
+        if pool.packs:
+            pack(pool, tensors, capture.named)
+        return capture.snapshot, pool
+
+    with suppress(NoTable):
+        return attempt(True)
+    return attempt(False)
 
 
 class StatefulAdapter(Adapter):
@@ -56,11 +84,12 @@ class StatefulAdapter(Adapter):
         return None
 
     def capture(self) -> ItemSnapshot:
-        capture = Capture(self.name, VALUE, self.context.allow_pickle)
-        capture.as_data = self.as_data
-        capture.add(VALUE, self.get(), self.sharing, path="")
-        capture.snapshot.notes.update(home_notes(capture.snapshot.tensors))
-        return capture.snapshot
+        return self._capture()[0]
+
+    def _capture(self) -> tuple[ItemSnapshot, Pool]:
+        return capture_value(
+            self.name, self.get(), self.sharing, self.context.allow_pickle, as_data=self.as_data
+        )
 
     def prepare(self, saved: SavedItem) -> Restore:
         load = LoadTargets(saved, self.context.allow_pickle)
@@ -89,16 +118,33 @@ class PlainItems:
     def __init__(self, state: Mapping[str, Any], models: Models) -> None:
         self.state, self._models = state, models
         self.objects: dict[str, Any] = {}
+        self._captured: dict[str, tuple[ItemSnapshot, Pool]] = {}
 
     @cached_property
     def updates(self) -> Updates:
         return Updates(self.objects, self.state, self._models)
 
-    def note(self, name: str) -> dict[str, str]:
-        """For an item's snapshot: which of its paths lead to what others lead to as well."""
-        return {SHARED_NOTE: self.updates.shared_paths(name) if self._may_share else "{}"}
+    def note(self, name: str, snapshot: ItemSnapshot, pool: Pool, has_peers: bool) -> None:
+        """Once all items are captured, tell each snapshot which of its paths lead to what others do too.
 
-    @cached_property
+        A note is the same for all ranks, so with `has_peers`, or with more to say, it goes into a field.
+        """
+        self._captured[name] = snapshot, pool
+        if has_peers or pool.batches:
+            snapshot.fields[SHARED_FIELD] = Field([], Sharing.BUFFER)
+        if len(self._captured) < len(self.objects):
+            return
+        pools = {name: pool for name, (_, pool) in self._captured.items()}
+        paths = Paths(self.objects, self._models, pools) if self._may_share() else None
+        while self._captured:
+            name, (snapshot, _) = self._captured.popitem()
+            labels = json.dumps(paths.labels[name], sort_keys=True) if paths else "{}"
+            if SHARED_FIELD in snapshot.fields:
+                overlaps = msgspec.json.encode(sorted(paths.overlaps[name]) if paths else []).decode()
+                snapshot.fields[SHARED_FIELD].tree.extend([labels, overlaps])
+            else:
+                snapshot.notes[SHARED_NOTE] = labels
+
     def _may_share(self) -> bool:
         """Most states have only numbers and text, in dicts and lists of their own."""
         pending, seen = list(self.objects.values()), set()
@@ -107,7 +153,9 @@ class PlainItems:
                 return True
             seen.add(id(value))
             held = value.values() if type(value) is dict else value
-            pending += [each for each in held if type(each) not in LEAVES]
+            if not (kinds := set(map(type, held))) <= {*LEAVES, dict, list} or len(seen) > _FEW:
+                return True
+            pending += [] if kinds <= LEAVES else [each for each in held if type(each) not in LEAVES]
         return False
 
 
@@ -126,8 +174,8 @@ class PlainAdapter(StatefulAdapter):
         self.peers.updates.apply(self.name)
 
     def capture(self) -> ItemSnapshot:
-        snapshot = super().capture()
-        snapshot.notes.update(self.peers.note(self.name))
+        snapshot, pool = self._capture()
+        self.peers.note(self.name, snapshot, pool, self.context.world_size > 1)
         return snapshot
 
     def _restore(self, load: LoadTargets, value: Any) -> Restore:

@@ -16,18 +16,25 @@ from distckpt.format.index import Sharing, Tree
 from distckpt.format.memory import Unusable, stream
 from distckpt.format.values import generators, records
 from distckpt.format.values.encoder import Encoder
-from distckpt.format.values.types import LEAVES, NAMESPACES
+from distckpt.format.values.tables import levels
+from distckpt.format.values.types import FEWEST_ROWS, LEAVES, NAMESPACES
 from distckpt.state import composites, torch_private
 from distckpt.state.shards import Locator, dense, on_xla, resolved
 
 _DICTS = (dict, OrderedDict, Counter, defaultdict)
+_LISTED = {*_DICTS, list, tuple, deque}
 _WITH_FIELDS = (records.DATACLASS, records.PYDANTIC, records.NAMED_TUPLE)
 _MUTABLE = {*_DICTS, list, set, deque, np.ndarray, *NAMESPACES.values(), *generators.KINDS}
 
 
 def entries(value: Any, is_item: bool = False) -> Mapping[Any, Any]:
-    """What a value holds, by key, position or name. Numbers and text are left out."""
+    """What a value holds, by key, position or name. Numbers and text are left out.
+
+    So is all that a long container holds, if no part of it can change.
+    """
     kind = type(value)
+    if kind is np.ndarray or (kind in _LISTED and len(value) >= FEWEST_ROWS and not _holds_mutable(value)):
+        return {}
     if kind in _DICTS or (
         is_item and isinstance(value, Mapping) and records.kind_of(kind) != records.OMEGACONF
     ):
@@ -39,6 +46,24 @@ def entries(value: Any, is_item: bool = False) -> Mapping[Any, Any]:
     else:
         held = records.take_apart(value).data if records.kind_of(kind) in _WITH_FIELDS else {}
     return {key: each for key, each in held.items() if type(each) not in LEAVES}
+
+
+def entries_holding(value: Any, ids: set[int]) -> Mapping[Any, Any]:
+    """Those of its `entries` that are or hold one of these objects, and some of their neighbours."""
+    if len(held := entries(value)) < FEWEST_ROWS:
+        return held
+    keys, values, size = list(held), list(held.values()), 1 + len(held) // 1024
+    found: dict[Any, Any] = {}
+    for start in range(0, len(keys), size):
+        part = values[start : start + size]
+        if not all(ids.isdisjoint(map(id, group)) for _, group in levels(part)):
+            found.update(zip(keys[start : start + size], part, strict=True))
+    return found
+
+
+def _holds_mutable(container: Any) -> bool:
+    held = container.values() if isinstance(container, dict) else container
+    return any(is_mutable(next(iter(group))) for _, group in levels(held))
 
 
 def is_mutable(value: Any) -> bool:
@@ -97,16 +122,20 @@ def refill(target: Any, saved: Any, changed: Mapping[Any, Any], kept: Collection
     elif kind in NAMESPACES.values():
         refill(vars(target), vars(saved), changed)
     elif isinstance(target, MutableMapping):
-        pairs = [(key, changed.get(key, each)) for key, each in saved.items()]
+        pairs = {**saved, **changed}
         target.clear()
-        for key, each in pairs:
-            target[key] = each
+        if kind is dict:
+            target.update(pairs)
+        else:
+            for key, each in pairs.items():
+                target[key] = each
         if isinstance(target, defaultdict) and isinstance(saved, defaultdict):
             target.default_factory = saved.default_factory
         elif kind is OrderedDict and type(saved) is OrderedDict:
             target.__dict__ = dict(vars(saved))
     else:
-        items = [changed.get(at, each) for at, each in enumerate(saved)] if changed else list(saved)
+        items = [changed.get(at, each) for at, each in enumerate(saved)] if changed else saved
+        items = list(items) if items is target else items
         if kind is tuple:
             return tuple(items)
         target.clear()

@@ -1,17 +1,19 @@
 """Which objects, and which memory, a state reaches by more than one path."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import chain, count, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from distckpt.format.values.tables import Pool, levels
 from distckpt.format.values.types import MAX_DEPTH
 from distckpt.state import torch_private
 from distckpt.state.models import Models
 from distckpt.state.shards import Locator
-from distckpt.state.values.containers import entries, is_mutable
+from distckpt.state.values.containers import entries, entries_holding, is_mutable
 
 
 class Group(NamedTuple):
@@ -30,90 +32,162 @@ class Labels(NamedTuple):
     object: str
 
 
+class _Visit(NamedTuple):
+    item: str
+    path: str
+    value: Any
+    within: tuple[int, ...]
+
+
 class Paths:
     """One walk over the items that are plain values, which are given as `{name: value}`."""
 
-    def __init__(self, items: Mapping[str, Any], models: Models) -> None:
+    def __init__(self, items: Mapping[str, Any], models: Models, pools: Mapping[str, Pool]) -> None:
+        """`pools` are those of a save. What only one item's tables reach is left for them to tell."""
         self.groups: dict[int, Group] = {}
         """By `id`, for what is reached by several paths."""
         self.labels: dict[str, dict[str, Labels]] = {name: {} for name in items}
         """For each item, its paths that lead to such an object."""
-        found: dict[int, list[tuple[str, str]]] = defaultdict(list)
-        self.found = found
+        self.overlaps: dict[str, list[list[int]]] = {name: [] for name in items}
+        """For each item, the groups of buffers that are left out, by their numbers in its pool."""
+        self.found: dict[int, list[tuple[str, str]]] = defaultdict(list)
         """By `id`, the items and paths that lead to each object that a load could update."""
         self.objects: dict[int, Any] = {}
-        for name, item in sorted(items.items()):
-            for path, value in _walk(item, repr(name), ()):
-                found[id(value)].append((name, path))
-                self.objects[id(value)] = value
-        buffers = {key: each for key, each in self.objects.items() if is_buffer(each)}
-        owners = [item for item in items.values() if isinstance(item, torch.Tensor)]
-        owners += [
-            each for each in buffers.values() if getattr(each, "requires_grad", False) and each.is_leaf
-        ]
-        owned = set(map(id, owners))
-        trees = [models.tree(module) for module in models.modules.values()] if buffers else []
-        held = [each for tree in trees for each in (*tree.parameters.values(), *tree.root.buffers())]
         self.in_modules: set[int] = set()
         """The tensors and arrays whose memory is a module's."""
-        alone = [([key], False) for key in found.keys() - buffers.keys()]
-        for keys, in_module in (*alone, *_overlapping(buffers.values(), held)):
+        self._pools = pools
+        tables = [
+            each for name in sorted(items) for each in self._walk(_Visit(name, repr(name), items[name], ()))
+        ]
+        loose = {
+            id(each): each
+            for pool in pools.values()
+            for _, group in levels(pool.loose)
+            for each in filter(is_mutable, group)
+        }
+        known = self.objects | loose
+        buffers = {key: each for key, each in known.items() if is_buffer(each)}
+        for batch in (batch for pool in pools.values() for batch in pool.batches if is_buffer(batch[0])):
+            buffers.update(zip(map(id, batch), batch, strict=True))
+        trees = [models.tree(module) for module in models.modules.values()] if buffers else []
+        held = [each for tree in trees for each in (*tree.parameters.values(), *tree.root.buffers())]
+        wanted = self._reached_from_outside(known).union(loose)
+        runs = [run for run in _overlapping(buffers, held) if not self._leave_to_tables(*run, known, wanted)]
+        if wanted := wanted.union(*(keys for keys, _ in runs)):
+            for table in tables:
+                self._search(table, wanted)
+        self._label(runs, {id(item) for item in items.values() if isinstance(item, torch.Tensor)})
+
+    def _walk(self, visit: _Visit) -> Iterator[_Visit]:
+        """Notes all that is outside tables, and gives those."""
+        if is_mutable(visit.value) or not visit.within:
+            self._note(visit)
+        if visit.item in self._pools and id(visit.value) in self._pools[visit.item].containers:
+            yield visit
+        else:
+            for each in _inside(visit, entries(visit.value, is_item=not visit.within)):
+                yield from self._walk(each)
+
+    def _search(self, visit: _Visit, wanted: set[int]) -> None:
+        for each in _inside(visit, entries_holding(visit.value, wanted)):
+            if id(each.value) in wanted and is_mutable(each.value):
+                self._note(each)
+            self._search(each, wanted)
+
+    def _note(self, visit: _Visit) -> None:
+        self.found[id(visit.value)].append((visit.item, visit.path))
+        self.objects[id(visit.value)] = visit.value
+
+    def _reached_from_outside(self, known: Collection[int]) -> set[int]:
+        """Those of the pools' objects that are also among `known`, or in another pool."""
+        pools = [pool.numbers.keys() for pool in self._pools.values()]
+        others = ((pool, other) for at, pool in enumerate(pools) for other in (known, *pools[:at]))
+        return {key for pool, other in others for key in filter(pool.__contains__, other)}
+
+    def _leave_to_tables(
+        self, keys: list[int], in_module: bool, known: Collection[int], wanted: set[int]
+    ) -> bool:
+        if not (in_module or any(map(known.__contains__, keys))) and wanted.isdisjoint(keys):
+            for name, pool in self._pools.items():
+                if all(map(pool.numbers.__contains__, keys)):
+                    self.overlaps[name].append(sorted(map(pool.numbers.__getitem__, keys)))
+                    return True
+        return False
+
+    def _label(self, runs: list[tuple[list[int], bool]], tensor_items: set[int]) -> None:
+        found, in_runs = self.found, {key for keys, _ in runs for key in keys}
+        alone = [([key], False) for key, paths in found.items() if len(paths) > 1 and key not in in_runs]
+        for members, in_module in (*alone, *runs):
+            keys = [key for key in members if key in found]
             self.in_modules.update(keys if in_module else ())
-            paths = [pair for key in keys for pair in found[key]]
+            paths = [path for key in keys for _, path in found[key]]
             if len(paths) + in_module > 1:
-                group = Group(min(path for _, path in paths), in_module or not owned.isdisjoint(keys))
-                self.groups.update(dict.fromkeys(keys, group))
+                is_owned = in_module or any(
+                    key in tensor_items or _is_leaf(self.objects[key]) for key in keys
+                )
+                self.groups.update(dict.fromkeys(keys, group := Group(min(paths), is_owned)))
                 for key in keys:
                     for name, path in found[key]:
                         self.labels[name][path] = Labels(group.label, found[key][0][1])
 
 
 def is_buffer(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or type(value) is np.ndarray
+    return type(value) is np.ndarray or isinstance(value, torch.Tensor)
 
 
 def step(path: str, key: Any) -> str:
     return f"{path}[{key!r}]"
 
 
-def _walk(value: Any, path: str, within: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-    if is_mutable(value) or not within:
-        yield path, value
-    if id(value) not in within and len(within) <= MAX_DEPTH:
-        for key, each in entries(value, is_item=not within).items():
-            yield from _walk(each, step(path, key), (*within, id(value)))
+def _is_leaf(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
 
 
-def _overlapping(buffers: Iterable[Any], held: Iterable[torch.Tensor]) -> list[tuple[list[int], bool]]:
-    """The `id`s in each run of overlapping memory, and whether one of the `held` is in it."""
-    locator = Locator()
-    spans = [(*_span(each, locator), id(each)) for each in buffers]
-    spans += [(*_span(each, locator), 0) for each in held]
-    runs: list[list[int]] = []
-    reach = "", 0
-    for space, start, end, key in sorted(spans):
-        if space != reach[0] or start >= reach[1]:
-            runs.append([])
-            reach = space, end
-        runs[-1].append(key)
-        reach = space, max(end, reach[1])
-    return [([key for key in run if key], 0 in run) for run in runs if any(run)]
+def _inside(visit: _Visit, held: Mapping[Any, Any]) -> Iterable[_Visit]:
+    item, path, value, within = visit
+    if not held or id(value) in within or len(within) > MAX_DEPTH:
+        return ()
+    within = (*within, id(value))
+    return (_Visit(item, step(path, key), each, within) for key, each in held.items())
+
+
+def _overlapping(buffers: Mapping[int, Any], held: list[torch.Tensor]) -> Iterator[tuple[list[int], bool]]:
+    """The keys in each run of memory that several overlap in, and whether one of the `held` is in it."""
+    locator, spaces = Locator(), defaultdict[str, int](count().__next__)
+    spans = (_span(each, locator) for each in chain(buffers.values(), held))
+    table = np.fromiter(
+        ((spaces[space], start, end) for space, start, end in spans), np.dtype((np.uint64, 3))
+    )
+    keys = np.fromiter(chain(buffers, repeat(0, len(held))), np.uint64)
+    for space in spaces.values():
+        order = np.flatnonzero(table[:, 0] == space)
+        order = order[table[order, 1].argsort(kind="stable")]
+        is_first = table[order[1:], 1] >= np.maximum.accumulate(table[order[:-1], 2])
+        bounds = np.flatnonzero(np.concatenate(([True], is_first, [True])))
+        if len(long := np.flatnonzero(np.diff(bounds) > 1)):
+            in_order = keys[order].tolist()
+            for start, end in zip(bounds[long].tolist(), bounds[long + 1].tolist(), strict=True):
+                if any(run := in_order[start:end]):
+                    yield list(filter(None, run)), 0 in run
 
 
 def _span(value: Any, locator: Locator) -> tuple[str, int, int]:
     """An address space and a range in it. What has no plain memory overlaps only itself."""
     if isinstance(value, np.ndarray):
-        space, start, size, count = "cpu", value.ctypes.data, value.itemsize, value.size
-        steps = value.strides
+        space, start, is_dense = "cpu", value.ctypes.data, value.flags.c_contiguous
     else:
         value = torch_private.local_tensor(value) if locator.is_dtensor(value) else value
         plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
         if not plain or value.is_xla or value.is_nested or value.is_meta:
             return "object", id(value), id(value) + 1
-        space, start, size, count = str(value.device), value.data_ptr(), value.element_size(), value.numel()
-        steps = tuple(each * size for each in value.stride())
-    if not (count and size):
+        space = "cpu" if value.is_cpu else str(value.device)
+        start, is_dense = value.data_ptr(), value.is_contiguous()
+    if not (nbytes := value.nbytes):
         return "object", id(value), id(value) + 1
+    if is_dense:
+        return space, start, start + nbytes
+    size = value.itemsize
+    steps = value.strides if isinstance(value, np.ndarray) else [each * size for each in value.stride()]
     reaches = [(length - 1) * each for length, each in zip(value.shape, steps, strict=True)]
     return (
         space,

@@ -10,6 +10,7 @@ import torch
 from distckpt.format.index import Dims, Sharing, Tree
 from distckpt.format.memory import Unusable
 from distckpt.format.values.encoder import Encoder
+from distckpt.format.values.tables import levels
 from distckpt.state.adapter import HOME_NOTE, WAS_ON_DEVICE, WAS_SHARDED, free_key
 from distckpt.state.models import Models
 from distckpt.state.shards import on_xla
@@ -150,6 +151,12 @@ class _Finder(Encoder):
         return None
 
 
+def _without_tensors(_: Encoder, container: Any) -> Tree | None:
+    """Something in the place of a long container that need not be searched."""
+    held = container.values() if isinstance(container, dict) else container
+    return None if any(issubclass(kind, torch.Tensor) for kind, _ in levels(held)) else "nothing"
+
+
 def _tensors_in(value: Any, path: str) -> dict[str, torch.Tensor]:
     """The tensors in a value, under the keys that a save would give them, were none tied."""
     found: dict[str, torch.Tensor] = {}
@@ -159,8 +166,10 @@ def _tensors_in(value: Any, path: str) -> dict[str, torch.Tensor]:
         return at
 
     # What a fresh object holds beside its tensors is about to be replaced, and need not be savable.
+    finder = _Finder(path, put, allow_pickle=True, as_data=True)
+    finder.as_table = _without_tensors
     with suppress(TypeError):
-        _Finder(path, put, allow_pickle=True, as_data=True).encode(value)
+        finder.encode(value)
     return found
 
 

@@ -3,12 +3,13 @@
 An object at several paths is updated in place only if those led to one object, with one value, at the save.
 """
 
-import json
 import logging
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, count
 from typing import Any, cast
 
 import msgspec
@@ -25,7 +26,9 @@ from distckpt.state.values.paths import Labels, Paths, is_buffer, step
 
 logger = logging.getLogger("distckpt")
 
-SHARED_NOTE = "shared"
+SHARED_NOTE, SHARED_FIELD = "shared", "#shared"
+"""An item has the note with its labels, or else the field with those and its overlaps; see `Paths`."""
+
 _ABSENT = object()
 
 
@@ -38,9 +41,42 @@ class _Pair:
     labels: Labels | None
     """As they were at the save. None if the checkpoint does not say."""
     was_shared: bool
+    is_pooled: bool
+    """Whether its labels are those of a table's object, which may have been at several paths."""
     kept: list[str]
     """Fields that the saved record lacks."""
     entries: dict[Any, "_Pair"] = field(default_factory=dict)
+
+
+class _Shared:
+    """What a checkpoint says of the objects that an item's paths led to."""
+
+    def __init__(self, name: str, load: LoadTargets) -> None:
+        self._name, self._pool = name, load.pool
+        match load.saved.fields.get(SHARED_FIELD, [load.saved.notes.get(SHARED_NOTE, "null"), "[]"]):
+            case [str(labels), str(overlaps)]:
+                self._overlaps = overlaps
+                self.labels: dict[str, Labels] | None = _parse(labels, dict[str, Labels] | None)
+            case _:
+                raise malformed("its field of shared objects is no pair of texts")
+        self._paths = sorted(self.labels or ())
+
+    def has_any_under(self, path: str) -> bool:
+        at = bisect_left(self._paths, path)
+        return at < len(self._paths) and self._paths[at].startswith(path)
+
+    def pooled(self, saved: Any) -> Labels | None:
+        if (number := self._numbers.get(id(saved))) is None:
+            return None
+        return Labels(f"{self._name}#{self._groups.get(number, number)}", f"{self._name}#{number}")
+
+    @cached_property
+    def _numbers(self) -> dict[int, int]:
+        return dict(zip(map(id, chain(*self._pool.batches)), count()))
+
+    @cached_property
+    def _groups(self) -> dict[int, int]:
+        return {number: run[0] for run in _parse(self._overlaps, list[list[int]]) for number in run}
 
 
 class Updates:
@@ -60,14 +96,11 @@ class Updates:
 
     @cached_property
     def paths(self) -> Paths:
-        return Paths(self.items, self._models)
-
-    def shared_paths(self, name: str) -> str:
-        return json.dumps(self.paths.labels[name], sort_keys=True)
+        return Paths(self.items, self._models, {})
 
     def must_wait(self, name: str, load: LoadTargets) -> Callable[[torch.Tensor, bool], bool]:
         """Tells the live tensors of which only the saved values can say whether they are to be filled."""
-        paths, labels = self.paths, _labels(load) or {}
+        paths, labels = self.paths, _Shared(name, load).labels or {}
         sizes = Counter(paths.groups.values())
 
         def waits(tensor: torch.Tensor, must_stay: bool) -> bool:
@@ -82,28 +115,56 @@ class Updates:
         return waits
 
     def offer(self, name: str, saved: Any, load: LoadTargets) -> None:
-        """Announce an item's saved value, whose tensors may still be unread."""
-        labels = _labels(load)
+        """Announce an item's saved value, whose tensors may still be unread.
 
-        def pair(live: Any, saved: Any, path: str, within: tuple[int, ...]) -> _Pair:
+        What has no live counterpart, and shares nothing with any, needs no pair: it is taken as it is.
+        """
+        shared = _Shared(name, load)
+        labels = shared.labels
+        unfinished: list[tuple[_Pair, str, tuple[int, ...]]] = []
+        met: set[int] = set()
+        """The pool's objects that have a live counterpart."""
+
+        def pair(live: Any, saved: Any, path: str, within: tuple[int, ...], look: bool = False) -> _Pair:
             _, kept = load.classes.lacking.get(id(saved), (None, []))
-            own_labels = None if labels is None else labels.get(path, Labels(path, path))
-            result = _Pair(live, saved, own_labels, labels is None or path in labels, kept)
+            was_shared = labels is None or path in labels
+            in_table = look or not load.pool.containers.keys().isdisjoint(within)
+            pooled = (
+                shared.pooled(saved)
+                if in_table and not was_shared and (look or live is not _ABSENT)
+                else None
+            )
+            own_labels = None if labels is None else pooled or labels.get(path) or Labels(path, path)
+            result = _Pair(live, saved, own_labels, was_shared, pooled is not None, kept)
             if id(live) in self.paths.objects:
                 self._claims[self._key(live)].append(result)
-            if own_labels and result.was_shared:
+            if pooled and not look:
+                met.add(id(saved))
+            if own_labels and (was_shared or pooled):
                 first = self._firsts.setdefault(own_labels.object, result)
                 if not within or (first.live is _ABSENT and live is not _ABSENT):
                     self._firsts[own_labels.object] = result
-            if id(saved) not in within and len(within) <= MAX_DEPTH:
-                own = containers.entries(live, is_item=not within)
-                for key, each in containers.entries(saved).items():
-                    if key not in kept:
-                        inside = (*within, id(saved))
-                        result.entries[key] = pair(own.get(key, _ABSENT), each, step(path, key), inside)
+            if id(saved) in within or len(within) > MAX_DEPTH or is_buffer(saved):
+                return result
+            own, inside = containers.entries(live, is_item=not within), (*within, id(saved))
+            in_bulk = labels is not None and (in_table or id(saved) in load.pool.containers)
+            if in_bulk and not (own or shared.has_any_under(path)):
+                held: Mapping[Any, Any] = {}
+            else:
+                held = containers.entries(saved)
+            for key, each in held.items():
+                if key not in kept and (not in_bulk or key in own or shared.has_any_under(step(path, key))):
+                    result.entries[key] = pair(own.get(key, _ABSENT), each, step(path, key), inside, look)
+            if in_bulk and not (held and len(held) == len(result.entries)):
+                unfinished.append((result, path, inside))
             return result
 
         self._roots[name] = pair(self.items[name], saved, repr(name), ())
+        while met and unfinished:
+            parent, path, inside = unfinished.pop()
+            for key, each in containers.entries_holding(parent.saved, met).items():
+                if key not in parent.entries and key not in parent.kept:
+                    parent.entries[key] = pair(_ABSENT, each, step(path, key), inside, look=True)
 
     def waits_for_modules(self, name: str) -> bool:
         """Whether the item shares memory with one, which has to be loaded first."""
@@ -180,17 +241,13 @@ class Updates:
 
     def _merge(self, pair: _Pair) -> Any:
         """What the path is to lead to. Paths that led to one object at the save do so again."""
-        result = self._update(pair)
-        if (
-            pair.labels
-            and pair.was_shared
-            and pair.saved is not pair.live
-            and pair not in self._roots.values()
-        ):
+        first = pair
+        if pair.labels and (pair.was_shared or pair.is_pooled) and pair not in self._roots.values():
             first = self._firsts[pair.labels.object]
-            if first is not pair and _agree(first, pair):
-                return self._update(first)
-        return result
+        if first.saved is pair.saved:
+            return self._update(first)
+        result = self._update(pair)
+        return self._update(first) if pair.saved is not pair.live and _agree(first, pair) else result
 
     def _update(self, pair: _Pair) -> Any:
         live, saved = pair.live, pair.saved
@@ -239,8 +296,8 @@ def _copy(target: Any, source: Any) -> None:
             target.copy_(source)
 
 
-def _labels(load: LoadTargets) -> dict[str, Labels] | None:
+def _parse(text: str, form: Any) -> Any:
     try:
-        return msgspec.json.decode(load.saved.notes.get(SHARED_NOTE, "null"), type=dict[str, Labels] | None)
+        return msgspec.json.decode(text, type=form)
     except (msgspec.MsgspecError, RecursionError, ValueError) as error:
         raise malformed("its note of shared objects is no mapping") from error
