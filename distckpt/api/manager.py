@@ -20,7 +20,7 @@ from distckpt.comm.failures import Call
 from distckpt.comm.group import find_group
 from distckpt.comm.ranks import Ranks
 from distckpt.errors import CheckpointError
-from distckpt.format.manifest import step_number
+from distckpt.format.manifest import count_of, step_number
 from distckpt.loading.fitting import NO_CHANGES, Changes
 from distckpt.loading.guard import PartialLoadGuard
 from distckpt.loading.matching import LoadRequest
@@ -95,6 +95,7 @@ class CheckpointManager:
         async_save: bool = False,
         reuse_unchanged: bool = False,
         mirror: PathLike | None = None,
+        disk_copies: int | None = None,
         on_resize: Literal["error", "reset"] = "error",
         timeout: float = 600,
         process_group: dist.ProcessGroup | None = None,
@@ -122,6 +123,7 @@ class CheckpointManager:
                     async_save=options.flag("async_save", async_save),
                     reuse_unchanged=options.flag("reuse_unchanged", reuse_unchanged),
                     mirror=mirror,
+                    disk_copies=count_of("disk_copies", disk_copies),
                     on_resize=options.one_of("on_resize", on_resize, options.ON_RESIZE),
                     timeout=timeout,
                     storage_options=options.storage_options(storage_options),
@@ -340,6 +342,7 @@ class CheckpointManager:
         """Start a collective call: nothing of this rank's may still be under way."""
         self._require_open()
         self._ranks.flush()
+        self._run.wake()
         self._settle()
         return self._ranks
 

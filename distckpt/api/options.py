@@ -34,6 +34,7 @@ class Options:
     async_save: bool
     reuse_unchanged: bool
     mirror: PathLike | None
+    disk_copies: int | None
     on_resize: str
     timeout: float
     storage_options: Mapping[str, Any] | None

@@ -10,7 +10,13 @@ from distckpt.process.places import open_directory
 from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, step_of
 from distckpt.storage import Storage
 
-_STYLES = {"ok": "green", "damaged": "bold red", "incomplete": "yellow", "newer": "yellow"}
+_STYLES = {
+    "ok": "green",
+    "damaged": "bold red",
+    "incomplete": "yellow",
+    "newer": "yellow",
+    "partial": "yellow",
+}
 
 
 def directory(path: str) -> Storage:

@@ -42,10 +42,11 @@ def run(path: str, step: str | None, allow_pickle: bool, as_json: bool) -> int:
         else:
             verdicts = _foreign(storage, path, step, allow_pickle, progress)
     counts = Counter(verdict.status for verdict in verdicts)
-    if counts["damaged"] or not (counts["ok"] or counts["newer"]):
+    unread = counts["newer"] + counts["partial"]
+    if counts["damaged"] or not (counts["ok"] or unread):
         status = Status.BAD_CHECKPOINT
     else:
-        status = Status.UNABLE if counts["newer"] else Status.OK
+        status = Status.UNABLE if unread else Status.OK
     if as_json:
         rows = [vars(each) | {"problems": [one._asdict() for one in each.problems]} for each in verdicts]
         terminal.as_json({"ok": status is Status.OK, "checkpoints": rows})
@@ -72,7 +73,7 @@ def _entries(storage: Storage, step: str | None) -> list[Entry]:
 
 def _verdict(entry: Entry, meter: Meter) -> Verdict | None:
     """None if a running job has removed it meanwhile."""
-    if entry.condition in (Condition.INCOMPLETE, Condition.NEWER):
+    if entry.condition in (Condition.INCOMPLETE, Condition.NEWER, Condition.PARTIAL):
         return Verdict(entry.url, entry.step, "distckpt", entry.condition.value, notes=[entry.detail()])
     problems = check(entry, meter.advance)
     if problems and was_pruned(entry):

@@ -65,7 +65,7 @@ class Rules:
 
     def __post_init__(self) -> None:
         for name in ("keep_last", "keep_best", "keep_every"):
-            object.__setattr__(self, name, _count(name, getattr(self, name)))
+            object.__setattr__(self, name, count_of(name, getattr(self, name)))
         if self.metric is not None and not isinstance(self.metric, str):
             raise TypeError(f"metric must be a metric's name, such as 'val_loss', not {self.metric!r}.")
         if self.mode not in ("min", "max"):
@@ -102,6 +102,23 @@ class Health(msgspec.Struct, frozen=True, omit_defaults=True):
         return Health(list(nan_in[:3]), finite[-MOST_METRICS:], diverged[-MOST_METRICS:])
 
 
+class OnDisks(msgspec.Struct, frozen=True):
+    """Says that a directory may hold only some of the files, the rest being on other nodes' disks."""
+
+    whole_version: Version
+    """The format version of a copy that has them all."""
+    mirror: str | None
+
+    def refusal(self, url: str) -> str:
+        whole = "Give that manager a mirror, which gets whole checkpoints."
+        if self.mirror is not None:
+            whole = f"Whole checkpoints are in the mirror, {printable(self.mirror)}."
+        return (
+            f"{url} is only this node's part of a checkpoint that was saved with disk_copies. "
+            f"A manager with disk_copies resumes it, on nodes that have the rest. {whole}"
+        )
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format_version: Version = 1
     save_id: Token
@@ -123,7 +140,15 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     retention: Rules
     slim: Annotated[list[str], Meta(min_length=1)] | None = None
     """The only items that count, if it has been slimmed. The index and the parts still list the others."""
+    on_disks: OnDisks | None = None
     files: list[FileEntry]
+
+    def as_whole(self) -> "Manifest":
+        """For a copy that has every file in one place."""
+        if self.on_disks is None:
+            return self
+        version = self.format_version if self.slim else self.on_disks.whole_version
+        return msgspec.structs.replace(self, format_version=version, on_disks=None)
 
 
 class _Versioned(msgspec.Struct):
@@ -161,6 +186,12 @@ def looks_sealed(data: bytes) -> bool:
     return _SEAL.match(data) is not None
 
 
+def is_intact(data: bytes) -> bool:
+    """Whether it is sealed, and unchanged since."""
+    match = _SEAL.match(data)
+    return match is not None and checksum(data[match.end() :]) == match[1].decode()
+
+
 def check_size(size: int, url: str) -> None:
     if size > LARGEST_MANIFEST:
         raise CorruptCheckpointError(f"{url} is larger than the limit of {LARGEST_MANIFEST >> 20} MiB.")
@@ -169,8 +200,7 @@ def check_size(size: int, url: str) -> None:
 def unseal(data: bytes, schema: type[T], url: str, newest: int = FORMAT_VERSION) -> T:
     """Check and parse what `seal` made. The seal and `format_version` stay the same in all versions."""
     check_size(len(data), url)
-    match = _SEAL.match(data)
-    if match is None or checksum(data[match.end() :]) != match[1].decode():
+    if not is_intact(data):
         raise CorruptCheckpointError(f"{url} {'does not match its checksum' if data else 'is empty'}.")
     if (version := parse(data, _Versioned, url).format_version) > newest:
         raise NewerFormatError(
@@ -270,11 +300,11 @@ def step_number(step: Any) -> int:
     return number
 
 
-def _count(name: str, value: object) -> int | None:
+def count_of(name: str, value: object) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a whole number or None, not {value!r}.")
     if not 0 < (count := operator.index(value)) < 2**63:
-        raise ValueError(f"{name} must be at least 1, not {count}. Pass None to turn this rule off.")
+        raise ValueError(f"{name} must be at least 1, not {count}. Pass None to turn this off.")
     return count

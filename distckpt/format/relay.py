@@ -15,7 +15,7 @@ from distckpt.storage import MissingFileError
 from distckpt.storage.base import Reader, Span
 
 
-def relaying(ranks: Ranks, source: Source) -> AbstractContextManager[None]:
+def relaying(ranks: Ranks, source: Source, topic: str = "") -> AbstractContextManager[None]:
     """Hand out this rank's files to a `PeerSource`. The ranks that ask verify them."""
 
     def read(request: bytes) -> memoryview:
@@ -25,7 +25,7 @@ def relaying(ranks: Ranks, source: Source) -> AbstractContextManager[None]:
             reader.read_into(start, data)
         return data
 
-    return transport.serving(ranks, read)
+    return transport.serving(ranks, read, topic)
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class PeerSource:
     ranks: Ranks
     peer: int
     describe: Callable[[str], str]
+    topic: str = ""
 
     def threads_for(self, size: int) -> int:
         return 1
@@ -72,9 +73,13 @@ class _PeerReader:
             for start, end in self._spans
             for at in range(max(start, offset), end, transport.LARGEST_FETCH)
         ]
+        source = self._source
         fetches = (
             transport.Fetch(
-                self._source.peer, encode((self._path, start, end)), memoryview(bytearray(end - start))
+                source.peer,
+                encode((self._path, start, end)),
+                memoryview(bytearray(end - start)),
+                source.topic,
             )
             for start, end in chunks
         )
@@ -88,6 +93,7 @@ class RoutedSource:
     ranks: Ranks
     own: Source
     servers: Mapping[str, int]
+    topic: str = ""
 
     def threads_for(self, size: int) -> int:
         return 1 if self.servers else self.own.threads_for(size)
@@ -96,8 +102,9 @@ class RoutedSource:
         return self.own.url(path)
 
     def open(self, path: str, spans: Sequence[Span]) -> AbstractContextManager[Reader]:
-        peer = self.servers.get(path)
-        return (self.own if peer is None else PeerSource(self.ranks, peer, self.url)).open(path, spans)
+        if (peer := self.servers.get(path)) is None:
+            return self.own.open(path, spans)
+        return PeerSource(self.ranks, peer, self.url, self.topic).open(path, spans)
 
 
 class FallbackSource:

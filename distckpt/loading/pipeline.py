@@ -18,6 +18,7 @@ from distckpt.format.manifest import MANIFEST, Manifest, join
 from distckpt.format.reader import CheckpointReader
 from distckpt.format.relay import FallbackSource, PeerSource, relaying
 from distckpt.format.stored import Source, StoredCheckpoint
+from distckpt.loading.disks import from_disks, pass_over_damage
 from distckpt.loading.guard import PartialLoadGuard
 from distckpt.loading.matching import LoadRequest, Readable, conclude, match
 from distckpt.loading.replicas import choose_replicas
@@ -27,6 +28,7 @@ from distckpt.process.terminal import ProgressLine
 from distckpt.process.threads import collector_paused
 from distckpt.run.catalog import Entry
 from distckpt.run.coordinator import Run
+from distckpt.run.disks.placement import Holders
 from distckpt.state.adapter import Restore
 from distckpt.state.registry import in_order
 from distckpt.state.shards import synchronize
@@ -43,6 +45,8 @@ class _Choice(msgspec.Struct, frozen=True):
     name: str
     manifest: Manifest
     in_mirror: bool
+    holders: Holders | None
+    """If it is on the nodes' own disks."""
 
 
 class Loaded(NamedTuple):
@@ -62,9 +66,9 @@ def load_state(
     guard: PartialLoadGuard,
 ) -> Loaded:
     """Try checkpoints, all ranks together, until one is undamaged. Rank 0 has the `selection`."""
-    damage, outcome = None, None
+    damage, outcome, failure = None, None, None
     while True:
-        if damage is not None:
+        if failure is not None:
             gc.collect()  # the last attempt's error still holds the optimizer state that it allocated
         with outcome_on_failure(outcome), ranks.meeting(call):
             with ranks.together("choosing a checkpoint"):
@@ -73,9 +77,17 @@ def load_state(
                 choice = ranks.broadcast(_describe(entry, run) if entry else None, _Choice | None)
             try:
                 checkpoint = _load(ranks, run, choice, request, guard) if choice else None
-            except CorruptCheckpointError as error:
+            except (CorruptCheckpointError, StorageError) as error:
                 failure = Failure.of(error)
-                damage, outcome = failure.summary(), outcome or failure.outcome
+                outcome = outcome or failure.outcome
+                if choice and pass_over_damage(
+                    ranks, run, choice.name, choice.manifest, choice.holders, outcome
+                ):
+                    damage = None
+                elif isinstance(error, CorruptCheckpointError):
+                    damage = failure.summary()
+                else:
+                    raise
                 continue
             with ranks.together("finishing"):
                 if outcome is not None:
@@ -91,7 +103,8 @@ def _load(
     with ranks.together("opening the checkpoint"):
         reader = CheckpointReader(_open(ranks, run, choice), ranks.progress)
         access = agree_on_access(ranks, reader.stored.source)
-    with relaying(ranks, reader.stored.source) if ranks.leads else nullcontext():
+    served = run.root if choice.holders else reader.stored.source if ranks.leads else None
+    with relaying(ranks, served) if served else nullcontext():
         with ranks.together("reading the index"):
             reader.stored.index  # noqa: B018  # on every rank, before any adapter may run a collective
             adapters = request.adapters()
@@ -151,11 +164,17 @@ def _onto_base(ranks: Ranks, stored: StoredCheckpoint, request: LoadRequest) -> 
 
 def _describe(entry: Entry, run: Run) -> _Choice:
     assert entry.manifest is not None
-    return _Choice(entry.record(), entry.name, entry.manifest, entry.storage is not run.root)
+    in_mirror = run.leader is not None and entry.storage is not run.leader.history.root
+    holders = (
+        run.disks.copies(entry.name, entry.manifest).holders if run.placement and not in_mirror else None
+    )
+    return _Choice(entry.record(), entry.name, entry.manifest, in_mirror, holders)
 
 
 def _open(ranks: Ranks, run: Run, choice: _Choice) -> StoredCheckpoint:
     """From the storage where this rank sees the very checkpoint that rank 0 does, and else from rank 0."""
+    if choice.holders:
+        return from_disks(ranks, run, choice.name, choice.manifest, choice.holders)
     storage = run.mirror if choice.in_mirror and run.mirror else run.root
     if ranks.leads:
         return StoredCheckpoint(storage, choice.name, choice.manifest)

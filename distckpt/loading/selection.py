@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from distckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
-from distckpt.format.manifest import NewerFormatError
 from distckpt.run import messages
 from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, second_looks, was_pruned
 from distckpt.run.history import History, Timeline, name_steps, no_fallback
@@ -101,10 +100,9 @@ class Selection:
         storage, looks = self._history.root, second_looks()
         while True:
             entry = self._history.catalog.judged(examine(storage, ""))
+            entry.require_readable()
             if entry.condition is Condition.COMMITTED:
                 yield entry
-            elif entry.condition is Condition.NEWER:
-                raise NewerFormatError(entry.problem)
             elif entry.condition is Condition.INCOMPLETE:
                 state = "is not complete" if entry.markers else "holds no checkpoint"
                 raise CheckpointNotFoundError(

@@ -14,7 +14,7 @@ from functools import cached_property
 import msgspec
 
 from distckpt.checkpoint import Checkpoint, describe_age
-from distckpt.errors import Code, CorruptCheckpointError, Failure
+from distckpt.errors import CheckpointPathError, Code, CorruptCheckpointError, Failure
 from distckpt.format.manifest import (
     LARGEST_MANIFEST,
     MANIFEST,
@@ -51,6 +51,8 @@ class Condition(enum.Enum):
     DAMAGED = "damaged"
     NEWER = "newer"
     """Written in a later format. It is neither damaged nor ours to remove."""
+    PARTIAL = "partial"
+    """One node's part of a checkpoint that lies on several disks. It is neither, too."""
 
 
 class Marker(msgspec.Struct, frozen=True):
@@ -132,6 +134,12 @@ class Entry:
     @cached_property
     def packed_record(self) -> msgspec.Raw:
         return msgspec.Raw(msgspec.msgpack.encode(self.record()))
+
+    def require_readable(self) -> None:
+        if self.condition is Condition.NEWER:
+            raise NewerFormatError(self.problem)
+        if self.condition is Condition.PARTIAL:
+            raise CheckpointPathError(self.problem)
 
     def damaged(self, problem: str, lacks_files: bool = False) -> Entry:
         return replace(self, condition=Condition.DAMAGED, problem=problem, lacks_files=lacks_files)
@@ -222,6 +230,12 @@ def _examine(storage: Storage, name: str, files: dict[str, FileInfo]) -> Entry:
     entry = replace(
         entry, step=manifest.step, condition=Condition.COMMITTED, manifest=manifest, size_bytes=size
     )
+    if (
+        manifest.on_disks
+        and not storage.spans_disks
+        and any(each.path not in files for each in manifest.files)
+    ):
+        return replace(entry, condition=Condition.PARTIAL, problem=manifest.on_disks.refusal(entry.url))
     problem = first_mismatch(storage, name, manifest, files)
     return entry.damaged(problem, lacks_files=True) if problem else entry
 

@@ -36,7 +36,7 @@ class Draft:
     def __init__(self, storage: Storage, name: str, save_id: str, sequence: int, timeout: float) -> None:
         self.storage, self.name, self.save_id = storage, name, save_id
         self.sequence, self._timeout = sequence, timeout
-        self._marker = f"in-progress-{save_id}.json"
+        self.marker = f"in-progress-{save_id}.json"
         self._next_touch = float("inf")
         self._published = False
         self._manifest_id = save_id
@@ -47,7 +47,7 @@ class Draft:
 
         def mark() -> None:
             self.storage.make_directory(self.name)
-            self.storage.write(join(self.name, self._marker), lambda: [data], len(data))
+            self.storage.write(join(self.name, self.marker), lambda: [data], len(data))
 
         try:
             mark()
@@ -70,12 +70,12 @@ class Draft:
             self._schedule_touch()
             data = self._marker_bytes()
             with suppress(StorageError):
-                self.storage.publish(join(self.name, self._marker), lambda: [data], len(data))
+                self.storage.publish(join(self.name, self.marker), lambda: [data], len(data))
 
     def require_alone(self) -> dict[str, FileInfo]:
         """The directory's files. Raises if another writer has marked, committed or swept it."""
         files = self.storage.walk(self.name)
-        if MANIFEST in files or markers_in(files) != [self._marker]:
+        if MANIFEST in files or markers_in(files) != [self.marker]:
             raise self._conflict()
         return files
 
@@ -106,9 +106,9 @@ class Draft:
         if self._is_swept():
             raise self._conflict()
         self._published = True
-        markers = [self._marker]
+        markers = [self.marker]
         with suppress(StorageError):
-            self.storage.remove([join(self.name, self._marker)])
+            self.storage.remove([join(self.name, self.marker)])
             markers = []
         size = len(data) + sum(file.size for file in manifest.files)
         return Entry(self.storage, self.name, manifest.step, Condition.COMMITTED, manifest, "", size, markers)
@@ -122,7 +122,7 @@ class Draft:
 
     def _is_swept(self) -> bool:
         present = markers_in(self.storage.listing(self.name).files)
-        return self._marker not in present or any(name.startswith(DELETING) for name in present)
+        return self.marker not in present or any(name.startswith(DELETING) for name in present)
 
     def discard(self) -> None:
         """Remove what this save wrote, unless it has committed. Another job's files stay."""
@@ -137,14 +137,14 @@ class Draft:
             manifest = storage.read(join(name, MANIFEST), LARGEST_MANIFEST) if MANIFEST in files else b""
         ours = self._manifest_id.encode() in manifest
         writers = {marker for marker in markers_in(files) if not marker.startswith(DELETING)}
-        if (ours or b'"save_id"' not in manifest) and writers <= {self._marker}:
+        if (ours or b'"save_id"' not in manifest) and writers <= {self.marker}:
             _delete_files(storage, name, files)
             return
         if ours:
             storage.remove([join(name, MANIFEST)])
             storage.sync_directory(name)
-        storage.remove([join(name, path) for path in files if self.save_id in path and path != self._marker])
-        storage.remove([join(name, self._marker)])
+        storage.remove([join(name, path) for path in files if self.save_id in path and path != self.marker])
+        storage.remove([join(name, self.marker)])
 
     def _conflict(self) -> StepConflictError:
         return StepConflictError(f"another job is using {self.storage.url(self.name)}. {ONE_JOB}")
@@ -186,7 +186,8 @@ def delete(storage: Storage, name: str, is_wanted: Callable[[], bool] = lambda: 
         return True
     files = set(storage.walk(name))
     if MANIFEST in files:
-        has_mark = any(marker.startswith(DELETING) for marker in markers_in(files))
+        # Of several disks, only some may have a mark that a killed job left.
+        has_mark = not storage.spans_disks and any(each.startswith(DELETING) for each in markers_in(files))
         marks = [] if has_mark else [mark_for_deletion(storage, name)]
         if is_wanted():
             storage.remove([join(name, mark) for mark in marks])

@@ -8,12 +8,13 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 
 import msgspec
 
 from distckpt.checkpoint import describe_size
+from distckpt.comm.agents import Agent, Crew
 from distckpt.errors import (
     CheckpointError,
     Code,
@@ -24,16 +25,28 @@ from distckpt.errors import (
     StepConflictError,
     StorageError,
 )
-from distckpt.format.manifest import FileEntry, Format, Health, Manifest, Version, storable_metrics
+from distckpt.format.manifest import (
+    Format,
+    Health,
+    Manifest,
+    OnDisks,
+    printable,
+    storable_metrics,
+)
 from distckpt.format.stored import StoredCheckpoint
 from distckpt.run import messages, pruning, slimming
 from distckpt.run.catalog import Condition, Entry
 from distckpt.run.commit import Draft
+from distckpt.run.disks import upkeep
+from distckpt.run.disks.placement import Placement
+from distckpt.run.disks.union import Disks
 from distckpt.run.history import History, Lineage, Timeline, merged
 from distckpt.run.mirror.contents import Goal
+from distckpt.run.mirror.uploads import Uploaders
 from distckpt.run.mirror.worker import Mirror
 from distckpt.run.probe import PROBE_PREFIX
 from distckpt.run.retention import Retention, health_of
+from distckpt.run.stages import Announcement, Destination, Written
 from distckpt.storage import Storage
 
 logger = logging.getLogger("distckpt")
@@ -41,67 +54,54 @@ logger = logging.getLogger("distckpt")
 _SMALL_BACKLOG = 2
 
 
-class Announcement(msgspec.Struct, frozen=True, array_like=True):
-    """What all ranks know of a save before they collect any state."""
-
-    save_id: str
-    path: str
-    intact: int | None
-    """The newest step before this save."""
-
-
-class Destination(msgspec.Struct, frozen=True, array_like=True):
-    name: str
-    """The directory to write."""
-    size: int
-    """That of all tensors together."""
-    previous: tuple[str, Manifest] | None
-    """The checkpoint whose unchanged files may be reused."""
-    intact: int | None
-    """The newest step before this save, as of now."""
-
-
-@dataclass(frozen=True)
-class Written:
-    """A save whose files are all there."""
-
-    step: int
-    metrics: dict[str, float]
-    format: Format
-    version: Version
-    files: list[list[FileEntry]]
-    """Each rank's."""
-    nan_in: list[str]
-    """Parameters and optimizer state that hold a NaN."""
-    same_weights: Callable[[StoredCheckpoint, StoredCheckpoint, bool], bool]
-    """Told to, it compares all of the state but the RNG."""
-
-
 @dataclass(frozen=True)
 class Run:
     """A run's places, as one rank has them."""
 
     root: Storage
+    """With `disk_copies`, this rank's own disk."""
     mirror: Storage | None
     format: Format | None
     """None where the state decides."""
     leader: Coordinator | None
     """On rank 0 alone."""
+    placement: Placement | None = None
+    """With `disk_copies`."""
+    crew: Crew = field(default_factory=Crew)
 
     @property
     def coordinator(self) -> Coordinator:
         assert self.leader is not None
         return self.leader
 
+    @property
+    def disks(self) -> Disks:
+        """On rank 0, with `disk_copies`."""
+        root = self.coordinator.history.root
+        assert isinstance(root, Disks)
+        return root
+
+    def wake(self) -> None:
+        """Rank 0 is about to hand out work."""
+        for end in self.crew:
+            if isinstance(end, Agent):
+                end.wake()
+
     def close(self, finish_mirroring: bool) -> None:
-        if self.leader is not None:
-            self.leader.close(finish_mirroring)
+        try:
+            if self.leader is not None:
+                self.leader.close(finish_mirroring)
+        finally:
+            for end in filter(None, self.crew):
+                end.close(finish_mirroring)
 
 
 class Coordinator:
     """A save calls `announce`, `begin`, and then either `commit` and `prune`, or `abort`."""
 
-    def __init__(self, history: History, retention: Retention, timeout: float) -> None:
+    def __init__(
+        self, history: History, retention: Retention, timeout: float, uploaders: Uploaders | None = None
+    ) -> None:
         self.history, self.retention = history, retention
         self._catalog, self._timeout = history.catalog, timeout
         self._known: set[str] = set()
@@ -133,7 +133,7 @@ class Coordinator:
         """Left by killed jobs. One that appears later may be that of a manager which is just starting."""
         self._accept()
         self._health = next(reversed(health_of(history.timeline().live)), self._health)
-        self._mirror = history.mirror and Mirror(history.root, history.mirror, retention, timeout)
+        self._mirror = history.mirror and Mirror(history.root, history.mirror, retention, timeout, uploaders)
 
     def records(self) -> bytes:
         """The run's checkpoints, packed for the other ranks."""
@@ -196,7 +196,9 @@ class Coordinator:
             self._require_room(0 if old else size)
             # Later commits may be out of sight: in a mirror that is down, behind a broken link, or on the
             # disk of a machine that the run has left and may return to. Only the clock gets ahead of those.
-            unsure = (self._mirror or self._saw_unordered) and not self._saved
+            unsure = (
+                self._mirror or self._saw_unordered or self.history.root.spans_disks
+            ) and not self._saved
             sequence = max(newest + 1, time.time_ns() // 1000 if unsure else 0)
             self._draft = Draft(self.history.root, name, save_id, sequence, self._timeout)
             self._draft.create(folders)
@@ -236,6 +238,12 @@ class Coordinator:
             retention=self.retention,
             files=sorted((file for each in save.files for file in each), key=lambda file: file.path),
         )
+        if self.history.root.spans_disks:
+            view = self.history.mirror
+            mirror = printable(view.catalog.storage.url()) if view else None
+            manifest = msgspec.structs.replace(
+                manifest, format_version=2, on_disks=OnDisks(save.version, mirror)
+            )
         with self._saying_what_is_safe(step, self._size):
             if (same := self._only_relabels(save, draft, manifest, spared)) is not None:
                 messages.not_saved_again(step, same)
@@ -273,6 +281,10 @@ class Coordinator:
         catalog = self._catalog
         try:
             plan = pruning.plan(catalog, self.retention, self.history.local, saved=saved)
+            if isinstance(catalog.storage, Disks):
+                leftovers = upkeep.leftovers(self.history.local(), self.retention)
+                plan = plan._replace(doomed=dict.fromkeys(leftovers, "left over") | plan.doomed)
+                upkeep.spread_documents(catalog.storage, plan.kept)
             if plan.doomed:
                 self._refresh_alone()
             removed = pruning.remove(

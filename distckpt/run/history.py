@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from operator import attrgetter
 
 from distckpt.errors import Code, Failure, StorageError
-from distckpt.format.manifest import Health, NewerFormatError
+from distckpt.format.manifest import Health
 from distckpt.process.threads import Deadline, DeadlinePassed, Worker
 from distckpt.run.catalog import Catalog, Condition, Entry, second_looks
 from distckpt.run.retention import Retention, health_of, newest_healthy
@@ -90,7 +90,7 @@ class Timeline:
         return f"The newest healthy checkpoint is step {healthy.step}: {call} goes back to it."
 
     def statuses(self) -> dict[str, str]:
-        """By name: ok, superseded, replaced, incomplete, damaged or newer."""
+        """By name: ok, superseded, replaced, incomplete, damaged, newer or partial."""
         found = {
             entry.name: "superseded" if entry.condition is Condition.COMMITTED else entry.condition.value
             for entry in self.entries
@@ -101,8 +101,7 @@ class Timeline:
     def require_readable(self) -> None:
         """A manifest that we cannot read might be the newest, or might supersede any other."""
         for entry in self.unsound:
-            if entry.condition is Condition.NEWER:
-                raise NewerFormatError(entry.problem)
+            entry.require_readable()
 
     def damaged_since(self, entry: Entry | None) -> list[Entry]:
         """The damaged directories that were, as far as can be told, committed after `entry`."""

@@ -17,9 +17,9 @@ PROBE_PREFIX = ".distckpt-probe-"
 _CLOSED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT}
 
 
-def leave(storage: Storage) -> str:
+def leave(storage: Storage, name: str | None = None) -> str:
     """Create the root and a file in it, and return that file's name."""
-    name = PROBE_PREFIX + secrets.token_hex(8)
+    name = name or PROBE_PREFIX + secrets.token_hex(8)
     try:
         storage.make_directory("")
         try:
@@ -35,6 +35,11 @@ def leave(storage: Storage) -> str:
 def take_back(storage: Storage, name: str) -> None:
     with suppress(StorageError):  # the next save sweeps it up
         storage.remove([name])
+
+
+def numbers_after(storage: Storage, prefix: str) -> list[int]:
+    """Those in the names of the probes that start so."""
+    return [int(name.removeprefix(prefix)) for name in storage.listing().files if name.startswith(prefix)]
 
 
 def shares(storage: Storage, name: str, patience: float) -> bool:

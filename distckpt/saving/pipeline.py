@@ -16,8 +16,9 @@ from typing import Any
 import msgspec
 
 from distckpt.checkpoint import Checkpoint, describe_size
+from distckpt.comm.agents import Dispatcher
 from distckpt.comm.ranks import Ranks, each_item, outcome_on_failure
-from distckpt.errors import CheckpointError, Outcome, Result, StorageError
+from distckpt.errors import CheckpointError, Failure, Outcome, RankTimeoutError, Result, StorageError
 from distckpt.format.index import Index
 from distckpt.format.manifest import FileEntry, as_numbers, mean_over_ranks
 from distckpt.format.snapshot import ItemSnapshot, Shards
@@ -27,8 +28,10 @@ from distckpt.format.writer import CheckpointWriter
 from distckpt.process.bounded import StalledError
 from distckpt.process.terminal import ProgressLine
 from distckpt.run.catalog import Entry
-from distckpt.run.coordinator import Announcement, Coordinator, Destination, Run, Written
+from distckpt.run.coordinator import Coordinator, Run
+from distckpt.run.stages import Announcement, Destination, Written
 from distckpt.saving import replicas
+from distckpt.saving.copying import copy_to_peers, restore_copies
 from distckpt.saving.gathering import gathering
 from distckpt.saving.ownership import Key, Ownership, WriteAssignment
 from distckpt.saving.plan import (
@@ -164,19 +167,21 @@ def collect(
 
 
 def store(ranks: Ranks, run: Run, save: Collected) -> Saved:
-    try:
+    with _undone_on_failure(run):
         assigned = _assign(ranks, run, save)
         with _unless_swept(ranks, run, assigned.not_saved):
             files = _write(ranks, run, save, assigned)
+            if run.placement:
+                name, save_id = assigned.destination.name, save.announced.save_id
+                copy_to_peers(ranks, run, name, save_id, files.entries, assigned.not_saved)
             entry, reused = _commit(ranks, run, save, files, assigned)
-    except BaseException:
-        if ranks.leads:
-            run.coordinator.abort()
-        raise
-    with ranks.together("pruning", Outcome(Result.SAVED, save.step)):
+    with ranks.together("pruning", is_saved := Outcome(Result.SAVED, save.step)):
         ranks.gather(None, None)
         saved = _prune(run.coordinator, entry, save.started, reused) if entry else None
-        return ranks.broadcast(saved, Saved)
+        saved = ranks.broadcast(saved, Saved)
+    if run.placement:
+        restore_copies(ranks, run, is_saved)
+    return saved
 
 
 def why_busy(adapters: Mapping[str, Adapter]) -> str | None:
@@ -300,8 +305,10 @@ def _commit(
             written = _as_a_whole(save, assigned.contents.index, everyones, ranks.progress)
             try:
                 entry = run.coordinator.commit(written)
-            except StalledError:  # a rename that the storage has been asked for cannot be taken back
-                with outcome_on_failure(Outcome(Result.PERHAPS_SAVED, step)):
+            except StorageError as error:
+                # A rename that was asked for cannot be taken back, and one of several disks may have made it.
+                is_unsure = isinstance(error, StalledError) or run.placement
+                with outcome_on_failure(Outcome(Result.PERHAPS_SAVED, step) if is_unsure else None):
                     raise
         with outcome_on_failure(Outcome(Result.SAVED if entry else Result.PERHAPS_SAVED, step)):
             ranks.broadcast(None, None)
@@ -339,12 +346,28 @@ def _prune(coordinator: Coordinator, entry: Entry, started: float, reused: int) 
 
 
 @contextmanager
+def _undone_on_failure(run: Run) -> Iterator[None]:
+    """By rank 0. With `disk_copies`, the other ranks stay to do that on their disks, even if they close."""
+    disks = run.crew.disks if isinstance(run.crew.disks, Dispatcher) else None
+    with disks.busy() if disks else nullcontext():
+        try:
+            yield
+        except BaseException as error:
+            if disks and isinstance(error, RankTimeoutError):
+                disks.suspect_all()
+            if run.leader:
+                run.leader.abort()
+            raise
+
+
+@contextmanager
 def _unless_swept(ranks: Ranks, run: Run, not_saved: Outcome) -> Iterator[None]:
     """Another job that commits sweeps this directory away, which at first looks like a storage fault."""
     try:
         yield
-    except StorageError:
+    except StorageError as error:
+        outcome = Failure.of(error).outcome or not_saved
         ranks.on_leader(
-            "looking for another job", lambda: run.coordinator.require_intact(not_saved.step), None, not_saved
+            "looking for another job", lambda: run.coordinator.require_intact(not_saved.step), None, outcome
         )
         raise

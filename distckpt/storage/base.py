@@ -77,6 +77,9 @@ class Storage(ABC):
     has_directories: bool = True
     """Whether a directory exists in its own right. An object store may go on listing one that has gone."""
 
+    spans_disks: bool = False
+    """Whether it is the disks of several nodes, seen as one. Nodes may leave, and return with old files."""
+
     caution: str | None = None
     """Why this is a poor place to keep a run's checkpoints."""
 

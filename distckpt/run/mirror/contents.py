@@ -15,6 +15,7 @@ from distckpt.run.catalog import Catalog, Condition, Entry, examine
 from distckpt.run.commit import ONE_JOB, Draft
 from distckpt.run.history import Timeline
 from distckpt.run.mirror.copying import copy_checkpoint
+from distckpt.run.mirror.uploads import UploaderLost, Uploaders
 from distckpt.run.retention import Retention, newest_healthy
 from distckpt.storage import MissingFileError, Storage
 
@@ -34,8 +35,16 @@ class Goal:
 
 
 class MirrorContents:
-    def __init__(self, root: Storage, catalog: Catalog, retention: Retention, timeout: float) -> None:
+    def __init__(
+        self,
+        root: Storage,
+        catalog: Catalog,
+        retention: Retention,
+        timeout: float,
+        uploaders: Uploaders | None,
+    ) -> None:
         self._root, self._catalog, self._retention, self._timeout = root, catalog, retention, timeout
+        self._uploaders = uploaders
         self._arrived: dict[int, Entry] = {}
         """Our copies, by step."""
         self.unfit: dict[str, str] = {}
@@ -111,9 +120,11 @@ class MirrorContents:
         # Under the checkpoint's own id, a draft would take another manager's copy for its own.
         draft = Draft(catalog.storage, name, secrets.token_hex(8), entry.sequence, self._timeout)
         try:
-            arrived = copy_checkpoint(
-                StoredCheckpoint(self._root, entry.name, entry.manifest), draft, progress
-            )
+            source = StoredCheckpoint(self._root, entry.name, entry.manifest)
+            arrived = copy_checkpoint(source, draft, self._uploaders, progress)
+        except UploaderLost:  # that rank is not asked again
+            catalog.recheck([name])
+            self.fetch(entry, goal, progress)
         except CorruptCheckpointError as error:
             now = examine(self._root, entry.name)
             if now.save_id == entry.save_id and now.slim != entry.slim:

@@ -10,6 +10,7 @@ from distckpt.process.threads import Deadline, before_threads_stop
 from distckpt.run.catalog import Catalog, Condition, Entry
 from distckpt.run.history import MirrorView, Timeline, warn_of_outage
 from distckpt.run.mirror.contents import Goal, MirrorContents
+from distckpt.run.mirror.uploads import Uploaders
 from distckpt.run.retention import Retention
 from distckpt.storage import Storage
 
@@ -32,13 +33,23 @@ def _is_outdated(copy: Entry, original: Entry) -> bool:
 
 
 class Mirror:
-    def __init__(self, root: Storage, view: MirrorView, retention: Retention, timeout: float) -> None:
+    def __init__(
+        self,
+        root: Storage,
+        view: MirrorView,
+        retention: Retention,
+        timeout: float,
+        uploaders: Uploaders | None,
+    ) -> None:
         """What the thread sees and copies shows in `view`."""
         self._root, self._view, self._deadline = root, view, Deadline(timeout)
+        self._dispatcher = uploaders and uploaders.dispatcher
         # Damage that a load finds counts in the thread at once, even in the middle of a copy.
         catalog = Catalog(view.catalog.storage.reporting_to(self._progress), view.catalog.failed_checksums)
         self._url = catalog.storage.url()
-        self._contents = MirrorContents(root.reporting_to(self._progress), catalog, retention, timeout)
+        self._contents = MirrorContents(
+            root.reporting_to(self._progress), catalog, retention, timeout, uploaders
+        )
 
         self._changed = threading.Condition()
         self._goal: Goal | None = None
@@ -58,6 +69,7 @@ class Mirror:
         """Bring the mirror up to date with the root, in the background."""
         with self._changed:
             self._goal = goal
+            self._set_busy(True)
             self._deleted &= {each.save_id for each in goal.local.entries}
             self._changed.notify_all()
 
@@ -153,6 +165,7 @@ class Mirror:
             warn_of_outage(error)
         with self._changed:
             self._tried, self._error, self._copying = goal, error, None
+            self._set_busy(self._goal is not goal)
             self._changed.notify_all()
 
     def _advance(self, goal: Goal, copied: set[str]) -> bool:
@@ -177,3 +190,10 @@ class Mirror:
         if self._stopped:
             raise _Stopped
         self._deadline.renew()
+        if self._dispatcher:
+            self._dispatcher.show_progress()
+
+    def _set_busy(self, busy: bool) -> None:
+        """Ranks that close or exit stay until the mirror has their share."""
+        if self._dispatcher:
+            self._dispatcher.set_busy(busy)

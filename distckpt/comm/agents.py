@@ -1,0 +1,230 @@
+"""Work that rank 0 hands to a thread on other ranks, at any time and not only in a collective call.
+
+Requests and answers are control messages. Each rank has one request at most, and a new one cancels it.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from distckpt.comm.failures import farewell
+from distckpt.comm.store import FAREWELL_SECONDS, Mailboxes, Note, Reply
+from distckpt.errors import Code, Failure, RankTimeoutError
+from distckpt.process.threads import Deadline, before_threads_stop, join
+
+Progress = Callable[[], None]
+Handler = Callable[[bytes, Progress], bytes]
+"""From a request to its answer. It calls `Progress` as it gets on, which raises once no one waits."""
+
+_LONGEST_PAUSE = 0.5
+_BUSY = b"busy"
+
+
+class NoAnswer(NamedTuple):
+    failure: Failure
+    may_go_on: bool
+    """Whether the rank fell silent, and so may still be at the work. If not, it has stopped for good."""
+
+
+class _Cancelled(Exception):
+    pass
+
+
+def _pause(waited: float, pollers: int) -> float:
+    """Waiting adds an eighth at most, and all pollers together ask the store 5,000 times a second at most."""
+    return max(min(waited / 8, _LONGEST_PAUSE), 0.0005, pollers * 0.0002)
+
+
+class Dispatcher:
+    """Rank 0's end. Any thread may use it."""
+
+    def __init__(self, boxes: Mailboxes) -> None:
+        self._boxes, self._lock, self._turn = boxes, threading.Lock(), 0
+        self._next_beat = 0.0
+        self._suspects: set[int] = set()
+        """Ranks that are given only a moment to answer."""
+
+    def ask(
+        self, requests: Mapping[int, bytes], waiting: Progress, meanwhile: Callable[[], object]
+    ) -> dict[int, bytes | Failure | NoAnswer]:
+        """Send each rank its request, run `meanwhile`, and wait for the answers."""
+        if not requests:
+            meanwhile()
+            return {}
+        while not self._lock.acquire(timeout=0.1):
+            waiting()
+        try:
+            self._send(requests)
+            meanwhile()
+            answers = self._collect(set(requests), waiting)
+            if not any(isinstance(each, NoAnswer) for each in answers.values()):
+                self._boxes.discard_parts()
+            return answers
+        except BaseException:
+            with suppress(RankTimeoutError):
+                self._send(dict.fromkeys(requests, b""), FAREWELL_SECONDS)
+            raise
+        finally:
+            self._lock.release()
+
+    def suspect_all(self) -> None:
+        """Some rank has let a deadline pass already, so a clean-up must not wait as long again."""
+        self._suspects = set(range(self._boxes.size))
+
+    def set_busy(self, busy: bool) -> None:
+        """While it is busy, ranks that are leaving stay to answer."""
+        with suppress(RankTimeoutError):
+            self._boxes.post(FAREWELL_SECONDS, offer=_BUSY if busy else None)
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self.set_busy(True)
+        try:
+            yield
+        finally:
+            self.set_busy(False)
+
+    def show_progress(self) -> None:
+        if time.monotonic() >= self._next_beat:
+            self._next_beat = time.monotonic() + min(self._boxes.timeout / 8, 1)
+            with suppress(RankTimeoutError):
+                self._boxes.post(FAREWELL_SECONDS)
+
+    def close(self, finish: bool) -> None:
+        _leave(self._boxes, patient=finish)
+
+    def _send(self, requests: Mapping[int, bytes], timeout: float | None = None) -> None:
+        self._turn += 1
+        packed = {request: self._boxes.pack(request) for request in set(requests.values())}
+        replies = {rank: Reply(self._turn, answer=(packed[each], b"")) for rank, each in requests.items()}
+        self._boxes.reply(replies, timeout)
+
+    def _collect(self, awaited: set[int], waiting: Progress) -> dict[int, bytes | Failure | NoAnswer]:
+        boxes, start = self._boxes, time.monotonic()
+        answers: dict[int, bytes | Failure | NoAnswer] = {}
+        seen: dict[int, tuple[int, Deadline]] = {}
+        patience = 1.25 * boxes.timeout  # if a rank's storage hangs, that rank says so first
+        while awaited:
+            time.sleep(_pause(time.monotonic() - start, 1))
+            for rank, note in boxes.notes(awaited).items():
+                if note.turn == self._turn:
+                    self._suspects.discard(rank)
+                if rank not in seen or seen[rank][0] != note.beat:
+                    hasty = rank in self._suspects
+                    seen[rank] = note.beat, Deadline(min(patience, FAREWELL_SECONDS) if hasty else patience)
+                if note.turn == self._turn and note.offer is not None:
+                    offer = note.offer
+                    answers[rank] = offer if isinstance(offer, Failure) else boxes.unpack(offer)
+                elif note.farewell is not None:
+                    answers[rank] = _no_answer(rank, "has closed its manager.", note.turn == self._turn)
+                elif seen[rank][1].passed:
+                    self._suspects.add(rank)
+                    answers[rank] = _no_answer(rank, "does not answer, and has died or hangs.", True)
+            awaited -= answers.keys()
+            self.show_progress()
+            waiting()
+        return answers
+
+
+def _no_answer(rank: int, cause: str, may_go_on: bool) -> NoAnswer:
+    return NoAnswer(Failure(Code.STORAGE, cause, "See its log.", names_action=True, ranks=(rank,)), may_go_on)
+
+
+class Agent:
+    """Another rank's end: a thread that looks for requests, ever more slowly while none comes."""
+
+    def __init__(self, boxes: Mailboxes, handler: Handler | None, pollers: int) -> None:
+        """A rank that will get no requests has no `handler`. `pollers` is how many ranks have one."""
+        self._boxes, self._pollers = boxes, pollers
+        self._woken = threading.Event()
+        self._leaving = self._stopped = self._closed = False
+        self._next_beat = 0.0
+        self._thread = threading.Thread(target=self._run, args=(handler,), name="distckpt-agent", daemon=True)
+        if handler is not None:
+            self._thread.start()
+        before_threads_stop(self._at_exit)
+
+    def wake(self) -> None:
+        """Requests are about to come."""
+        self._woken.set()
+
+    def close(self, finish: bool) -> None:
+        """With `finish`, stay for as long as rank 0 is busy and makes progress."""
+        if self._closed:
+            return
+        self._closed = self._leaving = True
+        self._stopped = not finish
+        try:
+            self.wake()
+            join(self._thread, None if finish else FAREWELL_SECONDS)
+        finally:
+            self._stopped = True
+            _leave(self._boxes, patient=False)
+
+    def _at_exit(self) -> None:
+        self.close(finish=True)
+
+    def _run(self, handler: Handler) -> None:
+        boxes, since = self._boxes, time.monotonic()
+        beat, silence = -1, Deadline(boxes.timeout)
+        with suppress(RankTimeoutError):  # the rank's own thread finds the store gone too, and says so
+            while not self._stopped:
+                leaving = self._leaving
+                reply, leader = boxes.from_leader()
+                if leader.beat != beat:
+                    beat = leader.beat
+                    silence.renew()
+                is_silent = silence.passed
+                if reply.turn != boxes.note.turn:
+                    self._answer(reply, handler)
+                    since = time.monotonic()
+                    silence.renew()
+                elif leader.farewell is not None or (leaving and (is_silent or not _is_busy(leader))):
+                    return
+                if self._woken.wait(_pause(time.monotonic() - since, self._pollers)):
+                    self._woken.clear()
+                    since = time.monotonic()
+
+    def _answer(self, reply: Reply, handler: Handler) -> None:
+        boxes = self._boxes
+
+        def progress() -> None:
+            if self._stopped:
+                raise _Cancelled
+            if time.monotonic() >= self._next_beat:
+                self._next_beat = time.monotonic() + min(boxes.timeout / 8, 1)
+                boxes.post()
+                now, leader = boxes.from_leader()
+                if now.turn != reply.turn or leader.farewell is not None:
+                    raise _Cancelled
+
+        boxes.discard_parts()
+        boxes.post(turn=reply.turn, offer=None)
+        self._next_beat = time.monotonic() + min(boxes.timeout / 8, 1)
+        if not (request := boxes.unpack(reply.answer[0])):
+            return
+        try:
+            boxes.post(offer=boxes.pack(handler(request, progress)))
+        except _Cancelled:
+            pass
+        except Exception as error:
+            boxes.post(offer=Failure.of(error, "working for rank 0"))
+
+
+class Crew(NamedTuple):
+    """This rank's end of each channel over which rank 0 hands out work, in the order that they close."""
+
+    uploads: Dispatcher | Agent | None = None
+    disks: Dispatcher | Agent | None = None
+
+
+def _is_busy(leader: Note) -> bool:
+    return leader.offer == _BUSY
+
+
+def _leave(boxes: Mailboxes, patient: bool) -> None:
+    with suppress(RankTimeoutError):
+        boxes.close(farewell(None), patient)
+    boxes.client.close()

@@ -1,0 +1,1 @@
+"""A root that lies on the nodes' own disks, each of which holds some of a checkpoint's files."""

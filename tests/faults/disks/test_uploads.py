@@ -1,0 +1,118 @@
+"""Every rank uploads its own share to the mirror, and rank 0 takes over what another cannot."""
+
+import errno
+import os
+import signal
+import time
+
+import pytest
+import torch.distributed as dist
+
+import distckpt
+from tests.faults.disks.nodes import directory, flip_last_byte, open_job
+from tests.faults.job import Job, damaged_in, leftovers, resumed
+from tests.faults.operations import failing, watching
+from tests.support.models import build, train
+from tests.support.ranks import run_ranks, try_ranks
+
+
+def uploaded_by_each(mirror, work):
+    files = set()
+    with watching(mirror, ["create"], lambda _, path: files.add(os.path.basename(path))):
+        work()
+    return {name for name in files if name.endswith(".safetensors")}
+
+
+def assert_whole(mirror, step, ranks=3):
+    assert not leftovers(mirror, distckpt.list_checkpoints(mirror)) and not damaged_in(mirror)
+    assert run_ranks(ranks, lambda _: resumed(mirror)) == [(step, step)] * ranks
+
+
+@pytest.mark.parametrize(("names", "copies"), [("aaa", None), ("abc", 2), ("aab", 1)])
+def test_each_rank_uploads_the_files_that_it_wrote(nodes, names, copies):
+    def save():
+        with open_job(mirror=nodes.mirror, disk_copies=copies) as job:
+            job.commit(1)
+
+    for rank, files in enumerate(nodes.run(names, lambda _: uploaded_by_each(nodes.mirror, save))):
+        assert files and all(name.startswith(f"{rank:05d}-") for name in files)
+    assert_whole(nodes.mirror, 1)
+
+
+@pytest.mark.parametrize(("format", "shared_out"), [("auto", True), ("full", False)])
+def test_replicated_state_is_shared_out_too_unless_all_is_to_go_through_rank_0(nodes, format, shared_out):
+    def save():
+        train(state := build("ddp"))
+        with distckpt.CheckpointManager("run", state, format=format, mirror=nodes.mirror) as manager:
+            assert manager.save(1).format == "full"
+
+    first, second = nodes.run("aa", lambda _: uploaded_by_each(nodes.mirror, save))
+    assert first and bool(second) == shared_out and not first & second
+
+
+@pytest.mark.parametrize("obstacle", ["another path", "no access"])
+@pytest.mark.parametrize(("names", "copies"), [("aaa", None), ("abc", 1)])
+def test_a_mirror_that_only_rank_0_can_reach_is_filled_by_rank_0(nodes, obstacle, names, copies):
+    def job(rank):
+        mirror = f"{nodes.mirror}-{rank}" if rank and obstacle == "another path" else nodes.mirror
+        with (
+            watching(mirror, ["create"] if rank else (), failing(errno.EACCES)),
+            open_job(mirror=mirror, disk_copies=copies) as job,
+        ):
+            job.commit(1)
+
+    nodes.run(names, job)
+    assert_whole(nodes.mirror, 1)
+    assert not list(nodes.folder.glob("mirror-*"))
+
+
+def test_a_damaged_copy_never_reaches_the_mirror(nodes):
+    nodes.save("abc", [1, 2])
+    for name, writer in [("a", 0), ("b", 1)]:
+        for path in nodes.root(name).glob(f"{directory(1)}/model/{writer:05d}-*"):
+            flip_last_byte(path)
+    nodes.save("abc", [3], mirror=nodes.mirror)
+    assert [each.step for each in distckpt.list_checkpoints(nodes.mirror)] == [1, 2, 3]
+    assert distckpt.read(f"{nodes.mirror}/{directory(1)}")["model"]["weight"][0, 0] == 1001
+
+
+def test_ranks_that_leave_on_an_error_stay_until_the_mirror_has_their_share(nodes):
+    def job(rank):
+        def slowly(*_):
+            while not (nodes.folder / "leaving").exists():
+                time.sleep(0.01)
+
+        with (
+            watching(
+                nodes.mirror, ["mkdir"] if rank == 0 else (), lambda _, path: "step" in path and slowly()
+            ),
+            pytest.raises(ZeroDivisionError),
+            open_job(mirror=nodes.mirror, disk_copies=1) as job,
+        ):
+            job.model.become(1)
+            job.save(1)
+            dist.barrier()
+            (nodes.folder / "leaving").touch()
+            raise ZeroDivisionError
+
+    nodes.run("abc", job)
+    assert_whole(nodes.mirror, 1)
+
+
+def test_the_copy_starts_again_without_a_rank_that_dies_in_its_upload(tmp_path):
+    def job(rank):
+        def die(*_):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        with (
+            watching(tmp_path / "mirror", ["write"] if rank == 1 else (), die),
+            pytest.raises(ZeroDivisionError),
+            Job(tmp_path / "run", mirror=tmp_path / "mirror", timeout=4) as job,
+        ):
+            job.model.become(1)
+            job.save(1)
+            raise ZeroDivisionError
+
+    outcomes = try_ranks(3, job, launcher=True)
+    assert [each.finished and not each.error for each in outcomes] == [True, False, True], outcomes
+    assert_whole(tmp_path / "mirror", 1)
