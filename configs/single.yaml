@@ -13,6 +13,7 @@ keep_best: 1        # by validation loss
 keep_every: null    # multiples of this step are saved and stay for good
 async_save: false
 mirror: null        # a second root that checkpoints are copied to
+disk_copies: null   # for a root on each node's own disk: how many disks get each shard
 timeout: 600        # seconds to wait for storage or another rank, in collectives too
 
 # Training

@@ -27,6 +27,7 @@ class Settings(msgspec.Struct, frozen=True):
     keep_every: Count | None = None
     async_save: bool = False
     mirror: str | None = None
+    disk_copies: Count | None = None
     timeout: Annotated[int, msgspec.Meta(ge=1, le=10**6)] = 600
 
     steps: Count = 200

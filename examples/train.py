@@ -83,6 +83,7 @@ def open_manager(settings: Settings, state: dict[str, object]) -> CheckpointMana
             save_on_signals=["SIGTERM", "SIGUSR1"],
             async_save=settings.async_save,
             mirror=settings.mirror,
+            disk_copies=settings.disk_copies,
             timeout=settings.timeout,
         )
     except ValueError as error:

@@ -2,7 +2,7 @@
 # Runs examples/train.py on a changing set of machines. Start it on each one, whenever it comes up.
 # When a node joins, torchrun stops the ranks with SIGTERM, so they save, and restarts them at the new size.
 # When one is lost, the rest restart from the last checkpoint. Any node may become rank 0, so all of
-# them must see the root, or a mirror.
+# them must see the root, or a mirror, unless the config sets disk_copies (see local_disks.sh).
 set -euo pipefail
 
 if [[ $# -lt 4 || ! $2 =~ ^([1-9][0-9]*):([1-9][0-9]*)$ ]] || ((BASH_REMATCH[1] > BASH_REMATCH[2])) ||

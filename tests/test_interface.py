@@ -14,8 +14,8 @@ SIGNATURES = {
         "(root, state, *, format='auto', keep_last=None, keep_best=None, keep_every=None, metric=None, "
         "mode='min', slim_to=None, "
         "save_every=None, save_on_signals=(), async_save=False, reuse_unchanged=False, "
-        "mirror=None, on_resize='error', timeout=600, process_group=None, distributed=True, "
-        "storage_options=None, allow_pickle=False)"
+        "mirror=None, disk_copies=None, on_resize='error', timeout=600, process_group=None, "
+        "distributed=True, storage_options=None, allow_pickle=False)"
     ),
     "CheckpointManager.save": "(self, step, metrics=None)",
     "CheckpointManager.maybe_save": "(self, step, metrics=None)",

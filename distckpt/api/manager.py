@@ -69,6 +69,8 @@ class CheckpointManager:
         reuse_unchanged: Whether files of unchanged tensors are hard-linked, or copied on the server, in place
             of being written again.
         mirror: A second root that checkpoints are copied to in the background. `resume` looks in both.
+        disk_copies: For a root on each node's own disk: how many disks get each shard. With 2, a run
+            outlives the loss of any one node.
         on_resize: For state that differs between ranks, on a new number of them: "error" raises, and "reset"
             leaves those items as they are.
         timeout: Seconds that the storage may make no progress, or a rank be absent, before an error.

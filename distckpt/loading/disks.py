@@ -62,7 +62,7 @@ def _problem(ranks: Ranks, stored: StoredCheckpoint, path: str) -> str | None:
             judged = part_name(writer_of(path), stored.save_id)
             stored.part(writer_of(path))
             judged = path
-        verify_files(stored, [path], ranks.progress)
+        verify_files(stored, [path], stored, ranks.progress)
     except (CorruptCheckpointError, StorageError) as error:
         return ascii(Failure.of(error).cause)[1:-1] if judged == path else None
     return None

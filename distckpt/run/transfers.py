@@ -85,7 +85,11 @@ def copy_files(
         target.sync_directory(join(directory, folder).rstrip("/"))
 
 
-def verify_files(stored: StoredFiles, wanted: Collection[str], progress: Progress) -> None:
+def verify_files(
+    stored: StoredFiles, wanted: Collection[str], original: StoredFiles, progress: Progress
+) -> None:
+    """Data files are held against the checksums in `original`, since a copy may not have those yet."""
+
     def verify(job: DataFile | str, _: object) -> None:
         if isinstance(job, str):
             stored.document_bytes(job)
@@ -93,7 +97,7 @@ def verify_files(stored: StoredFiles, wanted: Collection[str], progress: Progres
             stored.verify(job, progress)
 
     threads = stored.source.threads_for(sum(stored.files[path].size for path in wanted))
-    in_parallel(verify, _described(stored, wanted), threads)
+    in_parallel(verify, _described(original, wanted), threads)
 
 
 def _described(stored: StoredFiles, wanted: Collection[str]) -> list[DataFile | str]:

@@ -39,9 +39,9 @@ class _Upload(msgspec.Struct, frozen=True, array_like=True):
 
 def upload(files: FileSet, source: Source, mirror: Storage, directory: str, progress: Progress) -> None:
     """Verified at both ends. `CorruptCheckpointError` means that the source is damaged."""
-    copy_files(files.open(source), files.wanted, mirror, directory, progress)
+    copy_files(original := files.open(source), files.wanted, mirror, directory, progress)
     try:
-        verify_files(files.open(mirror, directory), files.wanted, progress)
+        verify_files(files.open(mirror, directory), files.wanted, original, progress)
     except CorruptCheckpointError as error:
         raise StorageError(f"what was written did not read back the same: {error}") from error
 

@@ -48,6 +48,7 @@ def test_replicated_state_is_shared_out_too_unless_all_is_to_go_through_rank_0(n
 
     first, second = nodes.run("aa", lambda _: uploaded_by_each(nodes.mirror, save))
     assert first and bool(second) == shared_out and not first & second
+    assert distckpt.read(nodes.mirror)["progress"] == {"steps": 1}
 
 
 @pytest.mark.parametrize("obstacle", ["another path", "no access"])
