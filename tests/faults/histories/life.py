@@ -66,11 +66,13 @@ class Life:
         options = {name: dice.random() < 0.5 for name in ("async_save", "reuse_unchanged")}
         options |= {"format": dice.choice(["full", "sharded"]), "metric": "loss", **self.plan.keep}
         options |= {"mirror": world.mirror if self.plan.mirrored else None, "on_resize": "reset"}
-        self.manager = CheckpointManager(world.root, {"model": self.model, "tag": self.tag}, **options)
+        options["disk_copies"] = 2 if self.plan.on_disks else None
+        state = {"model": self.model, "tag": self.tag}
+        self.manager = CheckpointManager(world.root_of(self.rank), state, **options)
         self.loaded("resumed", self.manager.resume())
         for table in (OPENINGS, *[ROUND] * ROUNDS):
             (mode,) = dice.choices(list(table), list(table.values()))
-            mode(self)
+            (go_on if self.plan.on_disks and mode in NEED_A_WHOLE_ROOT else mode)(self)
         self.wait()
         with suppress(*[StorageError] * self.mirror_is_down):
             self.manager.close()
@@ -154,8 +156,12 @@ def amend(life):
             if change == "unpinning":
                 life.note(change, version)
                 distckpt.unpin(path)
+            elif change == "pinned":
+                distckpt.pin(path)
+                life.note(change, version)
             else:
-                distckpt.pin(path) if change == "pinned" else distckpt.add_metrics(path, {"late": version})
+                life.note("scoring", version)
+                distckpt.add_metrics(path, {"late": version})
                 life.note(change, version)
 
     def unless_too_late(*args):
@@ -167,30 +173,34 @@ def amend(life):
 
 OPENINGS = {go_on: 6, roll_back: 2, rerun: 2, rerun_with_a_smaller_total: 1}
 ROUND = {go_on: 12, save_again: 2, Life.wait: 2, move_away: 1, amend: 3}
+NEED_A_WHOLE_ROOT = {move_away, amend}
 
 
 def live(rank, world, seed, mirror_is_down, mortal):
-    """One rank. Rank 0 kills all of them, in any order, around one of its writes."""
+    """One rank. One of them kills all, in any order, around one of its writes."""
     processes = [None] * dist.get_world_size()
     dist.all_gather_object(processes, os.getpid())
     life, dice = Life(world, seed, mirror_is_down), random.Random(f"{seed} kill")
-    first = dice.sample(processes[1:], dice.randint(0, len(processes) - 1))
+    killer_rank = dice.choice([0, 0, dice.randrange(len(processes))])
+    others = [each for number, each in enumerate(processes) if number != killer_rank]
+    first = dice.sample(others, dice.randint(0, len(others)))
     delays = [dice.choice([0, dice.random() / 200]) for _ in range(2)]
 
     def kill():
         life.note("killed")
-        for delay, victims in zip(delays, (first, processes[::-1]), strict=True):
+        for delay, victims in zip(delays, (first, [*others, processes[killer_rank]]), strict=True):
             time.sleep(delay)
             for victim in victims:
                 with suppress(ProcessLookupError):
                     os.kill(victim, signal.SIGKILL)
 
     killer = threading.Thread(target=kill)
-    fuse = At(dice.randrange(WRITES_IN_A_LIFE * len(world.places)), killer.start if any(delays) else kill)
+    writes = WRITES_IN_A_LIFE * len(world.places) // (3 if killer_rank else 1)
+    fuse = At(dice.randrange(writes), killer.start if any(delays) else kill)
     with pytest.MonkeyPatch.context() as patch:
         for name in ("stat", "lstat", "scandir", "open", "mkdir") if mirror_is_down else ():
             intercept(patch, name, world.mirror, refusal(errno.EACCES))
-        with watching(world.storage, WRITES if mortal and rank == 0 else (), fuse):
+        with watching(world.storage, WRITES if mortal and rank == killer_rank else (), fuse):
             life.live()
     if killer.is_alive():
         killer.join()

@@ -11,13 +11,15 @@ class Plan:
     seed: str
     mirrored: bool
     keep: dict
+    on_disks: bool
 
     @classmethod
     def draw(cls, seed):
         dice = random.Random(seed)
         counts = {"keep_last": [None, 1, 1, 2], "keep_best": [None, 1, 2], "keep_every": [None, None, 7]}
         counts["slim_to"] = [None, None, ("model", "tag")]
-        return cls(seed, dice.random() < 0.6, {name: dice.choice(each) for name, each in counts.items()})
+        mirrored, keep = dice.random() < 0.6, {name: dice.choice(each) for name, each in counts.items()}
+        return cls(seed, mirrored, keep, on_disks=dice.random() < 0.4)
 
     def metrics(self, step):
         dice = random.Random(f"{self.seed} loss {step}")
@@ -50,6 +52,8 @@ class Model:
     """The versions that retention has let go of."""
     may_shrink: set = field(default_factory=set)
     """Those that have been kept only as the best or as milestones, if at all."""
+    left_behind: set = field(default_factory=set)
+    """Those that a rollback has superseded, and whose step the run has passed since."""
 
     def ancestry(self, version):
         """Oldest first. What a rollback has left behind is not in it, and so never comes to `may_go`."""
@@ -69,6 +73,9 @@ class Model:
             earlier = [each.version for each in self.ancestry(loaded) if each.step == save.step]
             self.spared = dict.fromkeys({loaded, *earlier[-1:]} & in_sight, save.version) | self.spared
         self.retain(save.version)
+        line = self.ancestry(save.version)
+        passed = (each for each in self.saves.values() if each.step <= save.step and each not in line)
+        self.left_behind |= {each.version for each in passed} - self.spared.keys()
 
     def score(self, version, newest):
         """A late metric counts from the manager's next call, which need not be a save."""
@@ -100,6 +107,6 @@ class Model:
         lasting += [each for each in line if every and each.step % every == 0]
         return {each.version for each in whole}, {each.version for each in lasting}
 
-    def require_kept(self, place, had, has, held):
-        lost = had - has - (self.may_go - held)
+    def require_kept(self, place, had, has, held, also_gone):
+        lost = had - has - ((self.may_go | also_gone) - held)
         assert not lost, f"the {place} has lost {[self.saves[version] for version in sorted(lost)]}"

@@ -25,6 +25,28 @@ class World:
         for place in self.places:
             place.mkdir(parents=True)
 
+    def root_of(self, rank):
+        return self.root
+
+    def events(self):
+        return BETWEEN_LIVES
+
+    def prepare(self, model, dice, ranks):
+        """Without a mirror, nothing orders a job after checkpoints that it has never seen."""
+        if not self.plan.mirrored or not self.resumable(model, *self.places):
+            for place in self.places:
+                self.put_back(place)
+
+    def look(self):
+        """After a life."""
+
+    def may_lose(self, model, place):
+        """Beside what retention lets go of."""
+        return set()
+
+    def recorded(self, *places):
+        return self.visible(*places)
+
     def whole_in(self, *folders):
         """The version of each directory that has a manifest, once it has been read in full."""
         found = {}
@@ -47,7 +69,7 @@ class World:
         slim = {path for path in found if json.loads((path / "manifest.json").read_text())["slim"]}
         too_early = {found[path] for path in slim} - model.may_shrink
         assert not too_early, f"versions {too_early} were slimmed"
-        return model.resumable(found.values(), {found[path] for path in found.keys() - slim})
+        return model.resumable(self.recorded(*places), {found[path] for path in found.keys() - slim})
 
     def holdings(self, place):
         """With those that have been moved away."""
