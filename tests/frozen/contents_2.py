@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import random
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -170,3 +171,14 @@ def with_masters(filled, lr):
         optimizer.masters[0] += 2**-40
         optimizer.state[model.weight]["factor"] = torch.arange(4.0).view(2, 2).t()
     return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+
+def long_containers():
+    """Long enough to be stored as tables."""
+    seen = [np.full(2, index, np.float32) for index in range(1501)]
+    steps = [
+        (seen[i], i % 4, np.float32(i / 2), seen[i + 1], {"t": torch.full((2,), i)}, "x" if i % 3 else None)
+        for i in range(1500)
+    ]
+    points = [Point(i, [Phase(1 + i % 2)] * (i % 3)) for i in range(4096)]
+    return {"steps": deque(steps, maxlen=2000), "now": seen[-1], "points": points}

@@ -4,6 +4,7 @@ Run it once for each new kind, before its release. What a release has frozen is 
 """
 
 import math
+import os
 import shutil
 import sys
 import tempfile
@@ -66,6 +67,13 @@ def amended(rank, root):
                 distckpt.unpin(saved)
 
 
+def on_disks(rank, directory):
+    """Three nodes, each with two thirds of the shards."""
+    (node := directory / f"node-{rank}").mkdir()
+    os.chdir(node)
+    save("run", {"model": contents_2.tuned("fsdp2", True)}, disk_copies=2)
+
+
 def attached(train, rank, root):
     with tempfile.TemporaryDirectory() as output:
         train(output, True)
@@ -85,6 +93,8 @@ KINDS = {
     "format-2/replicas": (2, lambda rank, root: save(root, contents_2.replicas(rank, True))),
     "format-2/optimizer": (1, lambda _, root: save(root, contents_2.with_masters(True, lr=1))),
     "format-2/amended": (1, amended),
+    "format-2/tables": (1, lambda _, root: save(root, {"replay": contents_2.long_containers()})),
+    "format-2/disks": (3, on_disks),
     "format-2/transformers": (1, partial(attached, trainers.transformers)),
     "format-2/lightning": (1, partial(attached, trainers.lightning)),
 }

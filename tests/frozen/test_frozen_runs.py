@@ -1,5 +1,6 @@
 """The kinds of run that release 0.2.0 added go on in every later release."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -58,3 +59,23 @@ def test_slimming_pins_late_metrics_and_health_still_count(tmp_path):
     assert (best.step, best.metrics["late"], list(distckpt.read(best.path))) == (1, 0.25, ["model"])
     assert (pinned.step, pinned.pinned, distckpt.read(pinned.path)["progress"]) == (2, True, {"step": 2})
     assert (healthy.step, distckpt.read(healthy.path)["model"]["bias"].tolist()) == (4, [4])
+
+
+def test_tables_return_with_their_types_and_ties():
+    with torch.serialization.safe_globals([contents.Point, contents.Phase]):
+        distckpt.load(FROZEN / "tables", {"replay": (replay := {})}, only=["replay"])
+    steps, expected = replay["steps"], contents.long_containers()
+    assert (bits(list(steps)), steps.maxlen) == (bits(list(expected["steps"])), 2000)
+    assert repr(replay["points"]) == repr(expected["points"])
+    assert steps[0][3] is steps[1][0] and replay["now"] is steps[-1][3]
+
+
+def test_the_nodes_disks_resume_without_the_first_and_in_another_order(tmp_path):
+    def rank_main(rank):
+        os.chdir(shutil.copytree(FROZEN / "disks" / f"node-{2 - rank}", tmp_path / str(rank)))
+        model = contents.tuned("fsdp2", False, base=0)
+        with CheckpointManager("run", {"model": model}, disk_copies=2) as manager:
+            assert manager.resume() == 7
+        assert bits(model) == bits(contents.tuned("fsdp2", True))
+
+    run_ranks(2, rank_main)
