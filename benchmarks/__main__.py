@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chart, growth, memory, speed, trainers
+from benchmarks import between_ranks, chart, growth, memory, speed, trainers
 from benchmarks.measuring import Setting, recorded
 
 SECTIONS = {
@@ -33,6 +33,9 @@ SECTIONS = {
     "growth": growth.sizes,
     "crowded": growth.crowded_root,
     "ranks": growth.many_ranks,
+    "crowd": between_ranks.crowds,
+    "transport": between_ranks.throughput,
+    "shared": between_ranks.shared_reads,
 }
 
 

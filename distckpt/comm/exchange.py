@@ -8,13 +8,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
 
-from distckpt.comm.failures import Call, absent, blame, gone, out_of_step, silent
+from distckpt.comm.failures import Call, absent, blame, compact, expanded, gone, out_of_step, silent
 from distckpt.comm.store import FAREWELL_SECONDS, Mailboxes, Note, Reminder, Reply, polls
 from distckpt.errors import Code, Failure
 from distckpt.process.threads import Deadline
 
 Answer = tuple[bytes, bytes]
 """The part for one rank, and the part for all."""
+
+_MOST_NAMED = 256
+"""Without rank 0, every rank looks for itself at who else is absent. So it looks only at the first ranks."""
 
 
 class Exchange(ABC):
@@ -37,7 +40,9 @@ class Exchange(ABC):
     def finish(self, reason: Failure | None, patient: bool) -> None:
         """End the meeting; with a reason, so that ranks which are still in it fail too."""
         timeout = None if patient else FAREWELL_SECONDS
-        self.boxes.post(timeout, offer=None, finished=self.boxes.note.meeting, reason=reason)
+        self.boxes.post(
+            timeout, offer=None, finished=self.boxes.note.meeting, reason=reason and compact(reason)
+        )
 
 
 class Follower(Exchange):
@@ -56,17 +61,18 @@ class Follower(Exchange):
             if reply.turn == boxes.note.turn:
                 break
             if not opens and leader.finished >= self.meeting and leader.reason is not None:
-                return leader.reason
+                return expanded(leader.reason)
             if leader.farewell is not None:
                 return blame({0: gone(leader.farewell, call)})
             if silence.exceeded(0, leader):
                 if not opens:
                     return silent([0], call, boxes.timeout)
-                late = {rank for rank, note in boxes.notes(range(boxes.size)).items() if note.call != call}
+                named = range(min(boxes.size, _MOST_NAMED))
+                late = {rank for rank, note in boxes.notes(named).items() if note.call != call}
                 return absent({0, *late}, call, boxes.timeout)
         self.meeting = reply.meeting
         if reply.failure is not None:
-            return reply.failure
+            return expanded(reply.failure)
         boxes.discard_parts()
         return boxes.unpack(reply.answer[0]), boxes.unpack(reply.answer[1])
 
@@ -84,7 +90,7 @@ class Leader(Exchange):
         if isinstance(offer, Failure):
             failures[0] = offer
         if failures:
-            return blame(failures)
+            return expanded(blame(failures))
         if late:
             return (absent if opens else silent)(late, call, boxes.timeout)
         if any(note.call != call for note in self._present.values()):
@@ -130,11 +136,11 @@ class Leader(Exchange):
 
     def _reply(self, answers: list[Answer] | Failure, timeout: float | None = None) -> None:
         pack = cache(self.boxes.pack)  # an answer for many is stored once
-        replies = {}
+        replies, failure = {}, compact(answers) if isinstance(answers, Failure) else None
         for rank, note in self._present.items():
             self._answered[rank] = note.turn
             if isinstance(answers, Failure):
-                replies[rank] = Reply(note.turn, self.meeting, failure=answers)
+                replies[rank] = Reply(note.turn, self.meeting, failure=failure)
             else:
                 replies[rank] = Reply(
                     note.turn, self.meeting, (pack(answers[rank][0]), pack(answers[rank][1]))
@@ -146,7 +152,7 @@ class Leader(Exchange):
             # Ranks that wait for the answer which opens a meeting look at nothing but their replies.
             if any(note.turn > self._answered[rank] for rank, note in self._present.items()):
                 self._reply(reason, FAREWELL_SECONDS)
-            self.boxes.post(FAREWELL_SECONDS, finished=self.meeting, reason=reason)
+            self.boxes.post(FAREWELL_SECONDS, finished=self.meeting, reason=compact(reason))
         if not patient:
             return
         # This process may host the store and exit next, so see that the others have their answers.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from distckpt.errors import Code, Failure, name_ranks
 
@@ -33,7 +34,35 @@ def blame(failures: Mapping[int, Failure]) -> Failure:
     # Damage makes a resume fall back, which must not happen while anything else is wrong as well.
     first = causes[min(causes, key=lambda rank: (causes[rank].code is Code.DAMAGED, rank))]
     alike = {rank for rank, each in causes.items() if each == first}
-    return replace(first, ranks=first.ranks or tuple(sorted(alike)), others=tuple(causes.keys() - alike))
+    return replace(
+        first, ranks=first.ranks or tuple(sorted(alike)), others=tuple(sorted(causes.keys() - alike))
+    )
+
+
+def compact(failure: Failure) -> Failure:
+    """For the store, with each run of ranks as its first and the negative of its last.
+
+    Every rank gets a copy, so one that listed them all would cost the square of their number.
+    """
+
+    def runs(ranks: tuple[int, ...]) -> tuple[int, ...]:
+        groups = groupby(enumerate(sorted(ranks)), key=lambda pair: pair[1] - pair[0])
+        found = [[rank for _, rank in pairs] for _, pairs in groups]
+        return tuple(each for run in found for each in (run if len(run) == 1 else (run[0], -run[-1])))
+
+    return replace(failure, ranks=runs(failure.ranks), others=runs(failure.others))
+
+
+def expanded(failure: Failure) -> Failure:
+    """The reverse of `compact`. Any other failure stays as it is."""
+
+    def ranks(runs: tuple[int, ...]) -> tuple[int, ...]:
+        found: list[int] = []
+        for each in runs:
+            found += [each] if each >= 0 else range(found[-1] + 1, 1 - each)
+        return tuple(found)
+
+    return replace(failure, ranks=ranks(failure.ranks), others=ranks(failure.others))
 
 
 def absent(ranks: Iterable[int], call: Call, timeout: float, advice: str = EVERY_RANK) -> Failure:

@@ -113,14 +113,14 @@ def peek(store: Store, key: str) -> bytes | None:
 def polls(world_size: int, sleep: Callable[[float], object] = time.sleep) -> Iterator[float]:
     """Yield the time waited so far, ever more slowly, so that waiting adds about 3% to the wait.
 
-    `Store.wait` cannot be interrupted and logs each expiry. The longest pause grows with the job, which
-    holds the load on the store near 5,000 requests a second.
+    `Store.wait` cannot be interrupted and logs each expiry. The pauses grow with the job, which holds
+    the load on the store below 100,000 requests a second, and near 5,000 in a long wait.
     """
     start = time.monotonic()
-    longest = max(0.004, world_size * 0.0002)
+    shortest, longest = world_size * 0.00001, max(0.004, world_size * 0.0002)
     while True:
         yield (waited := time.monotonic() - start)
-        sleep(min(waited / 32, longest))
+        sleep(max(shortest, min(waited / 32, longest)))
 
 
 class Note(msgspec.Struct, array_like=True):

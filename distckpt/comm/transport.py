@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count, islice
 from typing import NamedTuple, cast
 
@@ -135,7 +136,7 @@ class _Listener(_Endpoint):
     """Gives each rank that calls a server of its own."""
 
     def __init__(self, ranks: Ranks, read: Read, topic: str) -> None:
-        self._answer = lambda name, peer: _Server(ranks, read, topic, name, peer)
+        self._answer = partial(_Server, ranks, read, topic)
         self.servers: list[_Server] = []
         super().__init__(ranks, ranks.rank, topic)
 

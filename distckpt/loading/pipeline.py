@@ -13,6 +13,7 @@ import msgspec
 from distckpt.checkpoint import Checkpoint
 from distckpt.comm.failures import Call
 from distckpt.comm.ranks import Ranks, each_item, outcome_on_failure
+from distckpt.comm.spreading import from_leader
 from distckpt.errors import CorruptCheckpointError, Failure, Outcome, Result, StorageError
 from distckpt.format.manifest import MANIFEST, Manifest, join
 from distckpt.format.reader import CheckpointReader
@@ -26,7 +27,6 @@ from distckpt.loading.selection import Selection
 from distckpt.loading.sharing import agree_on_access, read_once
 from distckpt.process.terminal import ProgressLine
 from distckpt.process.threads import collector_paused
-from distckpt.run.catalog import Entry
 from distckpt.run.coordinator import Run
 from distckpt.run.disks.placement import Holders
 from distckpt.state.adapter import Restore
@@ -71,10 +71,8 @@ def load_state(
         if failure is not None:
             gc.collect()  # the last attempt's error still holds the optimizer state that it allocated
         with outcome_on_failure(outcome), ranks.meeting(call):
-            with ranks.together("choosing a checkpoint"):
-                ranks.gather(None, None)
-                entry = selection.next(damage) if selection else None
-                choice = ranks.broadcast(_describe(entry, run) if entry else None, _Choice | None)
+            choose = partial(_choose, run, selection, damage)
+            choice = from_leader(ranks, "choosing a checkpoint", choose, _Choice | None)
             try:
                 checkpoint = _load(ranks, run, choice, request, guard) if choice else None
             except (CorruptCheckpointError, StorageError) as error:
@@ -93,7 +91,7 @@ def load_state(
                 if outcome is not None:
                     guard.require_intact()
                 ranks.gather(None, None)
-                return Loaded(checkpoint, ranks.broadcast(_finish(run, selection, entry), bytes))
+                return Loaded(checkpoint, ranks.broadcast(_finish(run, selection), bytes))
 
 
 def _load(
@@ -162,7 +160,9 @@ def _onto_base(ranks: Ranks, stored: StoredCheckpoint, request: LoadRequest) -> 
     return replace(request, adapters=lambda: onto_base(adapters, now))
 
 
-def _describe(entry: Entry, run: Run) -> _Choice:
+def _choose(run: Run, selection: Selection | None, damage: str | None) -> _Choice | None:
+    if selection is None or (entry := selection.next(damage)) is None:
+        return None
     assert entry.manifest is not None
     in_mirror = run.leader is not None and entry.storage is not run.leader.history.root
     holders = (
@@ -186,9 +186,9 @@ def _open(ranks: Ranks, run: Run, choice: _Choice) -> StoredCheckpoint:
     return StoredCheckpoint(source, choice.name, choice.manifest)
 
 
-def _finish(run: Run, selection: Selection | None, entry: Entry | None) -> bytes:
+def _finish(run: Run, selection: Selection | None) -> bytes:
     if run.leader is None or selection is None:
         return b""
-    if entry is not None:
+    if (entry := selection.entry) is not None:
         selection.report(entry)
     return run.leader.note_load(entry)

@@ -31,7 +31,8 @@ class Selection:
     ) -> None:
         self._history, self._which, self._retention = history, which, retention
         self._is_root = is_root
-        self._entry: Entry | None = None
+        self.entry: Entry | None = None
+        """What `next` last returned."""
         self._outage: StorageError | None = None
         self._candidates = self._in_root() if is_root else self._the_directory()
 
@@ -43,10 +44,10 @@ class Selection:
 
     def next(self, damage: str | None = None) -> Entry | None:
         """The checkpoint to try, given what was wrong with the last one. None only in a run that has none."""
-        if self._entry is not None:
-            self._history.recheck(self._entry, damage)
-        self._entry = next(self._candidates, None)
-        return self._entry
+        if self.entry is not None:
+            self._history.recheck(self.entry, damage)
+        self.entry = next(self._candidates, None)
+        return self.entry
 
     def report(self, loaded: Entry) -> None:
         verb = "resumed" if self._which is None else "loaded"
