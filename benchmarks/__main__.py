@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import between_ranks, chart, growth, memory, speed, trainers
+from benchmarks import between_ranks, chart, growth, memory, nodes, speed, trainers
 from benchmarks.measuring import Setting, recorded
 
 SECTIONS = {
@@ -27,6 +27,7 @@ SECTIONS = {
     "replicas": speed.replicas,
     "trainers": trainers.pause,
     "s3": speed.s3,
+    "nodes": nodes.own_disks,
     "tiny": speed.tiny,
     "reuse": memory.reuse,
     "memory": memory.peaks,

@@ -1,4 +1,4 @@
-"""The multi-node and elastic scripts on two machines, one of which dies or is cut off."""
+"""The multi-node and elastic scripts on several machines, one of which dies or is cut off."""
 
 import itertools
 import os
@@ -9,8 +9,9 @@ import pytest
 
 import distckpt
 from tests.cluster.network import Network
+from tests.test_example import TINY
 from tests.unattended.support import eventually, steps_in
-from tests.unattended.test_launchers import Launch, arguments, assert_as_if_uninterrupted
+from tests.unattended.test_launchers import ENDLESS, Launch, arguments, assert_as_if_uninterrupted
 
 pytestmark = pytest.mark.servers
 
@@ -19,7 +20,7 @@ OPTIONS = ["save_every=5", "timeout=10"]
 
 @pytest.fixture
 def network(tmp_path):
-    network = Network(tmp_path, ["alpha", "beta"])
+    network = Network(tmp_path, ["alpha", "beta", "gamma"])
     yield network
     network.close()
 
@@ -95,3 +96,51 @@ def test_an_elastic_job_goes_on_without_a_node_that_is_cut_off(tmp_path, network
     assert {each.world_size for step, each in saved.items() if step > resumed} == {1}
     shutil.copytree(saved[resumed].path, tmp_path / "reference" / os.path.basename(saved[resumed].path))
     assert_as_if_uninterrupted(root, "fsdp2", 1, tmp_path / "reference", resumed)
+
+
+@pytest.fixture
+def with_own_disk(tmp_path, network, start):
+    """Boots a node with a blank tmpfs under the same path as the others, and starts the job on it."""
+
+    def node(name, sizes):
+        machine = network.boot(name)
+        machine.run("mount", "-t", "tmpfs", "none", tmp_path / "disk")
+        place = ["gamma", sizes, "1", tmp_path / "disk" / "run", tmp_path / "mirror"]
+        return machine, start(machine, "local_disks.sh", *place, *TINY, *ENDLESS, *OPTIONS, JOIN_SECONDS="5")
+
+    (tmp_path / "disk").mkdir()
+    return node
+
+
+def test_a_job_on_local_disks_outlives_the_loss_of_rank_0s_node_and_its_disk(tmp_path, with_own_disk):
+    (alpha, first), _, _ = (with_own_disk(name, "3:3") for name in ("alpha", "beta", "gamma"))
+    first.until(r"(?s)saved step .*saved step ")
+    saved = int(first.found(r"saved step (\d+)")[-1])
+    alpha.power_off()
+    _, second = with_own_disk("alpha", "3:3")
+    second.until("saved step ")
+
+    last = stop(second)
+    ((resumed, source),) = second.found(r"resumed step (\d+) from (.*)/step-")
+    assert saved <= int(resumed) < last and source == str(tmp_path / "disk" / "run")
+    assert steps_in(tmp_path / "mirror")[-1] == last and not os.listdir(tmp_path / "disk")
+    assert_as_if_uninterrupted(tmp_path / "mirror", "fsdp2", 3, tmp_path / "reference")
+
+
+def test_a_job_on_local_disks_goes_on_without_a_node_that_is_cut_off(tmp_path, network, with_own_disk):
+    (_, leader), (beta, _), _ = (with_own_disk(name, "2:3") for name in ("alpha", "beta", "gamma"))
+    mirror = tmp_path / "mirror"
+    eventually(
+        lambda: mirror.exists() and 3 in [each.world_size for each in distckpt.list_checkpoints(mirror)], 200
+    )
+    lives = len(leader.found("starting after step"))
+    network.cut_off(beta)
+    leader.until_training(lives + 1)
+
+    assert stop(leader) == steps_in(mirror)[-1]
+    number, source = leader.found(r"resumed step (\d+) from (.*)/step-")[-1]
+    resumed, saved = int(number), {each.step: each for each in distckpt.list_checkpoints(mirror)}
+    assert saved[resumed].world_size == 3 and source == str(tmp_path / "disk" / "run")
+    assert {each.world_size for step, each in saved.items() if step > resumed} == {2}
+    shutil.copytree(saved[resumed].path, tmp_path / "reference" / os.path.basename(saved[resumed].path))
+    assert_as_if_uninterrupted(mirror, "fsdp2", 2, tmp_path / "reference", resumed)

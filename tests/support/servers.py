@@ -26,6 +26,13 @@ import pytest
 
 KEY = "AKIATESTONLYKEYID"
 SECRET = "test-only/secret+that+must+never+be+shown"
+MINIO_SETTINGS = {
+    "MINIO_ROOT_USER": KEY,
+    "MINIO_ROOT_PASSWORD": SECRET,
+    "MINIO_UPDATE": "off",
+    "MINIO_BROWSER": "off",
+    "MINIO_CALLHOME_ENABLE": "off",
+}
 BUCKET = "checkpoints"
 TMPFS_BYTES = 16 << 20
 ACCOUNT = "testaccount"
@@ -194,17 +201,10 @@ def _minio():
     (port,) = free_ports(1)
     endpoint = f"http://127.0.0.1:{port}"
     command = [program, "server", directory, f"--address=127.0.0.1:{port}", f"--certs-dir={_directory()}"]
-    settings = {
-        "ROOT_USER": KEY,
-        "ROOT_PASSWORD": SECRET,
-        "UPDATE": "off",
-        "BROWSER": "off",
-        "CALLHOME_ENABLE": "off",
-    }
     _start(
         command,
         lambda: _LOOPBACK.open(f"{endpoint}/minio/health/cluster", timeout=30).status == 200,
-        {f"MINIO_{name}": value for name, value in settings.items()},
+        MINIO_SETTINGS,
     )
     client = s3_client(_s3_place(endpoint))
     for bucket in (BUCKET, f"versioned-{BUCKET}"):

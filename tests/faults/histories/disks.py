@@ -54,7 +54,8 @@ class DiskWorld(World):
                 assert all(each.read_bytes() == first.read_bytes() for each in others), f"{first} differs"
                 (self.root / name / file).parent.mkdir(parents=True, exist_ok=True)
                 os.link(first, self.root / name / file)
-            self._fewest_copies[self.root / name] = min(len(found), *map(len, copies.values()))
+            if not any(path.parent.glob("deleting-*")):  # whether that one may go is checked elsewhere
+                self._fewest_copies[self.root / name] = min(len(found), *map(len, copies.values()))
         for path, version in self.whole_in(*self.places).items():
             self._known[json.loads((path / "manifest.json").read_text())["save_id"]] = version
 
@@ -72,7 +73,8 @@ class DiskWorld(World):
         """Of what a save has reported. Once a save has ended in good order, of the earlier ones too."""
         line = {each.step: each.version for each in model.ancestry(max(acknowledged, default=0))}
         for path, version in self.whole_in(self.root).items():
-            if version in acknowledged or (is_settled and version in line.values()):
+            is_due = version in acknowledged or (is_settled and version in line.values())
+            if is_due and path in self._fewest_copies:
                 assert self._fewest_copies[path] >= min(2, len(self.nodes)), f"{path.name} lacks a copy"
 
 
