@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import filterfalse
 
 import msgspec
 
@@ -132,8 +133,8 @@ class Entry:
         )
 
     @cached_property
-    def packed_record(self) -> msgspec.Raw:
-        return msgspec.Raw(msgspec.msgpack.encode(self.record()))
+    def packed_record(self) -> bytes:
+        return msgspec.msgpack.encode(self.record())
 
     def require_readable(self) -> None:
         if self.condition is Condition.NEWER:
@@ -302,7 +303,13 @@ class Catalog:
         self.version = 0
         """Rises with every change of `entries`."""
         self._unsettled: set[str] = set()
-        self._names: set[str] = set()
+        self._listing = Listing([], [])
+        self._listed: set[str] = set()
+        """The names in `_listing`, which is the last one."""
+        self._doubtful: set[str] = set()
+        """The only names on which that and `entries` may disagree."""
+        self._numbered: set[str] = set()
+        """The names like step-00000100.1."""
         self._not_directories: set[str] = set()
         self._vanished: set[str] = set()
         """Checkpoints that something else took away, and may put back."""
@@ -314,17 +321,28 @@ class Catalog:
     def refresh(self, ignore: str = "") -> None:
         listing = self.storage.listing()
         amended = self._newly_amended(listing.files)
-        names = _step_names(listing) - {ignore}
-        not_directories = names - set(listing.directories)
-        for name in self._names - names:
-            if name in self.entries and self.entries[name].manifest and name not in self.removals:
-                self._vanished.add(name)
-            self.forget(name)
-        self.removals = {name: count for name, count in self.removals.items() if name in names}
-        changed = (names - self._names) | (names & (not_directories ^ self._not_directories | amended))
+        if listing != self._listing:
+            listed = {*listing.directories, *listing.files}
+            self._doubtful |= listed ^ self._listed
+            self._listing, self._listed = listing, listed
+        if not_directories := set(filter(_NAME.fullmatch, listing.files)):
+            not_directories -= set(listing.directories)
+        changed = amended | (not_directories ^ self._not_directories)
         self._not_directories = not_directories
-        self.recheck(changed | {name for name in self._unsettled if not self.is_stuck(name)})
-        self._names, self.files, self.held_from = names, listing.files, held_from(listing.files)
+
+        def is_there(name: str) -> bool:
+            return name in self._listed and name != ignore and step_of(name) is not None
+
+        for name in self._doubtful | {ignore}:
+            if name not in self.entries:
+                changed.add(name)
+            elif not is_there(name):
+                if self.entries[name].manifest and name not in self.removals:
+                    self._vanished.add(name)
+                self.forget(name)
+        self.removals = {name: count for name, count in self.removals.items() if is_there(name)}
+        self.recheck({*filter(is_there, changed), *filterfalse(self.is_stuck, self._unsettled)})
+        self._doubtful, self.files, self.held_from = {ignore}, listing.files, held_from(listing.files)
 
     def refresh_amendments(self) -> None:
         """Like `refresh`, but blind to directories that have come or gone."""
@@ -352,7 +370,7 @@ class Catalog:
             self.refresh()
             # What looked incomplete may have been committed, and pruned again, since the listing.
             if self.version == version and (
-                not self._unsettled or self._names == _step_names(self.storage.listing())
+                not self._unsettled or self.entries.keys() == _step_names(self.storage.listing())
             ):
                 return
 
@@ -374,13 +392,16 @@ class Catalog:
         if old is None or _state(old) != _state(entry):
             self.version += 1
         self.entries[entry.name] = entry
-        self._names.add(entry.name)
+        self._doubtful.add(entry.name)
+        if "." in entry.name:
+            self._numbered.add(entry.name)
         unsettled = entry.condition is Condition.INCOMPLETE or entry.markers
         (self._unsettled.add if unsettled else self._unsettled.discard)(entry.name)
 
     def forget(self, name: str) -> None:
         self.version += self.entries.pop(name, None) is not None
-        self._names.discard(name)
+        self._doubtful.add(name)
+        self._numbered.discard(name)
         self._unsettled.discard(name)
 
     def mark_damaged(self, entry: Entry, problem: str) -> None:
@@ -395,7 +416,7 @@ class Catalog:
     def free_name(self, step: int) -> str:
         """The name for a new directory: one past every other of its step."""
         plain = f"step-{step:08d}"
-        names = (*self._names, *self._vanished)
+        names = (*self.entries.keys() & {plain}, *self._numbered, *self._vanished)
         taken = [name for name in names if name.startswith(plain) and step_of(name) == step]
         if not taken:
             return plain

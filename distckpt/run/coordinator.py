@@ -106,6 +106,8 @@ class Coordinator:
         self._catalog, self._timeout = history.catalog, timeout
         self._known: set[str] = set()
         """Save ids seen on opening or loading, and our own. Any other is another job's."""
+        self._all_known = Timeline([])
+        """The last timeline that had none of those."""
         self._floor = 0
         """The highest sequence number among those seen on opening or loading."""
         self._lineage: Lineage = []
@@ -143,8 +145,8 @@ class Coordinator:
             going = {
                 each for each in timeline.expired(self.retention) if each.storage is not self.history.root
             }
-            live = [each for each in live if each not in going]
-        return msgspec.msgpack.encode([each.packed_record for each in live])
+            live = [each for each in live if each not in going] if going else live
+        return self.history.packed(live)
 
     def note_load(self, entry: Entry | None) -> bytes:
         """The state now equals `entry`, which is None if the run has no checkpoint yet. Returns `records`."""
@@ -172,7 +174,7 @@ class Coordinator:
         timeline.require_readable()
         live = timeline.live
         if live and not self._loaded:
-            newest = max(each.step for each in live)
+            newest = timeline.highest_step
             if step < newest or (step == newest and live[-1].save_id not in self._saved):
                 raise StepConflictError(
                     f"{root.url()} already has step {newest}, and this manager has loaded "
@@ -378,13 +380,14 @@ class Coordinator:
         self._catalog.refresh(ignore)
         timeline = self.history.local()
         timeline.require_readable()
-        for entry in timeline.entries:
+        for entry in timeline.since(self._all_known):
             if entry.save_id not in self._known and entry.manifest is not None:
                 ours = Timeline(
                     (each for each in timeline.entries if each.save_id in self._known), self._lineage
                 )
                 lost = [each for each in ours.live if timeline.is_superseded(each)]
                 raise messages.another_job(entry, lost)
+        self._all_known = timeline
 
     def _displaced_by(self, step: int, timeline: Timeline) -> list[Entry]:
         """What has to stay because `step` is below the loaded one, which is most often a stale setting."""
@@ -410,11 +413,11 @@ class Coordinator:
 
     def _inherited(self, save: Written, draft: Draft, new: Manifest, timeline: Timeline) -> dict[str, float]:
         """The metrics of the checkpoint that this one replaces, where they still hold."""
-        for entry in timeline.live if self._saved else ():
-            if entry.step == save.step and entry.save_id in self._saved:
+        for entry in (live := timeline.at(save.step)):
+            if entry.save_id in self._saved:
                 return entry.metrics
         loaded = self._loaded  # the timeline has its late metrics too
-        old = next((each for each in timeline.live if loaded and each.save_id == loaded.save_id), loaded)
+        old = next((each for each in live if loaded and each.save_id == loaded.save_id), loaded)
         if old is None or old.step != save.step or save.metrics or self._saved or not old.metrics:
             return {}
         draft.check(new)
@@ -429,19 +432,18 @@ class Coordinator:
 
     def _warn_of_effects(self, entry: Entry, before: Timeline, spared: list[Entry]) -> None:
         after, loaded, metric = self.history.timeline(), self._loaded, self.retention.metric
-        if loaded and (lost := [each for each in before.live if after.is_superseded(each)]):
+        went_back = after.lineage != before.lineage
+        if loaded and went_back and (lost := [each for each in before.live if after.is_superseded(each)]):
             messages.rolled_back(entry, loaded, lost)
         if loaded and spared:
             messages.saved_below(entry, loaded, spared)
         if entry.health and entry.health.problem and not self._health.problem:
             messages.diverged(entry.step, entry.health.problem, after)
         if after.held_from < math.inf:  # a watcher may yet add the metric
-            waiting = [
-                each for each in self.retention.expired(after.live) if each.sequence >= after.held_from
-            ]
+            waiting = [each for each in after.unkept(self.retention) if each.sequence >= after.held_from]
             if len(waiting) >= 2 * self._backlog:
                 messages.backlog(waiting)
                 self._backlog = len(waiting)
             self._backlog = max(min(self._backlog, len(waiting)), _SMALL_BACKLOG)
-        elif metric and entry.metrics and not any(metric in each.metrics for each in after.live):
+        elif metric and entry.metrics and not any(metric in each.metrics for each in reversed(after.live)):
             messages.unknown_metric(metric, entry.step, entry.metrics)

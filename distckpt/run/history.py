@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import math
 import weakref
+from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from operator import attrgetter
+from typing import Any
 
 from distckpt.errors import Code, Failure, StorageError
 from distckpt.format.manifest import Health
@@ -19,8 +22,14 @@ from distckpt.storage import Storage
 logger = logging.getLogger("distckpt")
 
 Lineage = list[tuple[int, int]]
+_Choice = Callable[[list[Entry]], list[Entry]]
+_Key = Callable[[Entry], Any]
 
 _CHOOSE_A_STEP = "Choose a step; `distckpt ls` shows them."
+_FEW_CHANGES = 32
+_RECORDS_IN_A_PIECE = 128
+# Two jobs that commit at the same moment share a sequence number, and all readers must still agree.
+_ORDER = attrgetter("sequence", "step", "save_id")
 
 
 class Timeline:
@@ -37,12 +46,87 @@ class Timeline:
         committed = [each for each in reversed(self.entries) if each.condition is Condition.COMMITTED]
         if self.lineage:
             committed = [each for each in committed if not self.is_superseded(each)]
-        # Two jobs that commit at the same moment share a sequence number, and all readers must still agree.
-        self.loadable = sorted(committed, key=attrgetter("sequence", "step", "save_id"))
+        self.loadable = sorted(committed, key=_ORDER)
         """Oldest first, with mirrored copies, and with the replaced ones that are not yet removed."""
         newest = {each.step: each for each in self.loadable}
         self.live = [each for each in self.loadable if newest[each.step] is each]
         """The run's checkpoints: one for each step, oldest first."""
+        self._given = list(lineage)
+        self._views: dict[object, tuple[_Choice, _Key, list[Entry]]] = {}
+
+    def updated(
+        self, entries: Iterable[Entry], lineage: Sequence[tuple[int, int]] = (), held_from: float = math.inf
+    ) -> Timeline:
+        """What the constructor gives for these, without a look at each entry that this one has too.
+
+        Another thread may meanwhile read this one's attributes, but not call its methods.
+        """
+        entries = list(entries)
+        if (entries, list(lineage), held_from) == (self.entries, self._given, self.held_from):
+            return self
+        gone, come = _differences(self.entries, entries)
+        if len(gone) + len(come) <= _FEW_CHANGES:
+            new = self._exchanged(entries, gone, come)
+            # The newest manifest carries on all that the others record, so these few nearly always tell.
+            few = Timeline([*come, *new.live[-1:]], lineage)
+            same = (few.lineage, few.spared) == (self.lineage, self.spared)
+            if same and few.newest_sequence >= self.newest_sequence:
+                new.newest_sequence, new.spared = few.newest_sequence, few.spared
+                new._given, new.held_from = list(lineage), held_from
+                return new
+        return Timeline(entries, lineage, held_from)
+
+    def _exchanged(self, entries: list[Entry], gone: set[Entry], come: set[Entry]) -> Timeline:
+        """With its lists as they are for `entries`, if the lineage stays. It takes over our indexes."""
+        copies, new = self._copies, copy.copy(self)
+        del self._copies
+        self._views, new.entries, new.loadable, new.live = {}, entries, self.loadable[:], self.live[:]
+        if any(each.condition is not Condition.COMMITTED for each in gone | come):
+            new.unsound = [each for each in entries if each.condition is not Condition.COMMITTED]
+        usable = [
+            each for each in come if each.condition is Condition.COMMITTED and not self.is_superseded(each)
+        ]
+        for step in {each.step for each in gone | come}:
+            before = copies.pop(step, [])
+            if after := [each for each in (*before, *usable) if each.step == step and each not in gone]:
+                copies[step] = after
+            if len(after) > 1:
+                after.sort(key=lambda each: (_ORDER(each), -entries.index(each)))
+            _exchange(new.loadable, before, after, _ORDER)
+            _exchange(new.live, before[-1:], after[-1:], _ORDER)
+            for choose, key, view in new._views.values():
+                _exchange(view, choose(before[-1:]), choose(after[-1:]), key)
+        return new
+
+    @cached_property
+    def _copies(self) -> dict[int, list[Entry]]:
+        """`loadable`, by step."""
+        copies: dict[int, list[Entry]] = {}
+        for each in self.loadable:
+            copies.setdefault(each.step, []).append(each)
+        return copies
+
+    def _view(self, name: object, choose: _Choice, key: _Key) -> list[Entry]:
+        """Some of `live`, in the order of `key`."""
+        if name not in self._views:
+            self._views[name] = choose, key, choose(self.live)
+        return self._views[name][2]
+
+    def since(self, earlier: Timeline) -> list[Entry]:
+        """The entries that `earlier` lacks."""
+        return [] if earlier is self else sorted(_differences(earlier.entries, self.entries)[1], key=_ORDER)
+
+    @property
+    def highest_step(self) -> int:
+        return max(self._copies, default=0)
+
+    def at(self, step: int) -> list[Entry]:
+        """The live checkpoint of a step, if there is one."""
+        return self._copies.get(step, [])[-1:]
+
+    def best(self, retention: Retention, count: int | None) -> list[Entry]:
+        """That many of the live ones, best first."""
+        return self._view(("best", retention), retention.ranked, retention.rank)[:count] if count else []
 
     def is_superseded(self, entry: Entry) -> bool:
         return any(first <= entry.sequence <= last for first, last in self.lineage)
@@ -68,7 +152,17 @@ class Timeline:
 
     def expired(self, retention: Retention) -> list[Entry]:
         """The live checkpoints that may go."""
-        return [each for each in retention.expired(self.live) if not self.protection(each)]
+        return [each for each in self.unkept(retention) if not self.protection(each)]
+
+    def unkept(self, retention: Retention) -> list[Entry]:
+        """The live checkpoints that no rule of retention keeps."""
+        if not (mortal := self._view(("mortal", retention), retention.mortal, _ORDER)):
+            return []
+        staying = set(self.contenders(retention))
+        return [each for each in mortal if each not in staying]
+
+    def contenders(self, retention: Retention) -> list[Entry]:
+        return retention.contenders(self.live, self.best(retention, retention.keep_best))
 
     def replaced(self) -> list[Entry]:
         """Committed directories that may go because their step has been saved again."""
@@ -181,6 +275,22 @@ class Timeline:
         )
 
 
+def _differences(old: list[Entry], new: list[Entry]) -> tuple[set[Entry], set[Entry]]:
+    """Those that have gone, and those that have come. Most often, both are near the end."""
+    start = max(len(old) - _FEW_CHANGES, 0)
+    if old[:start] != new[:start]:
+        start = 0
+    before, after = set(old[start:]), set(new[start:])
+    return before - after, after - before
+
+
+def _exchange(ordered: list[Entry], old: list[Entry], new: list[Entry], key: _Key) -> None:
+    for each in old:
+        del ordered[bisect_left(ordered, key(each), key=key)]
+    for each in new:
+        insort(ordered, each, key=key)
+
+
 def no_fallback(entry: Entry) -> Exception:
     return Failure(
         Code.DAMAGED,
@@ -228,7 +338,7 @@ class MirrorView:
 
     @property
     def entries(self) -> list[Entry]:
-        return [self.catalog.judged(each) for each in self._seen]
+        return list(map(self.catalog.judged, self._seen) if self.catalog.failed_checksums else self._seen)
 
     def update(self, entries: Iterable[Entry], held_from: float) -> None:
         self._seen, self.held_from = tuple(entries), held_from
@@ -266,7 +376,10 @@ class History:
 
     def __init__(self, root: Storage, mirror: MirrorView | None = None) -> None:
         self.root, self.catalog, self.mirror = root, Catalog(root), mirror
-        self._cached: tuple[object, Timeline] | None = None
+        self._local = self._mirrored = self._both = Timeline([])
+        self._key: object = None
+        """What `_local` was made from."""
+        self._packed: dict[int, tuple[list[Entry], bytes]] = {}
         self.newest_sequence = 0
         """The highest ever seen. The root may lose its checkpoints for a while, and get them back."""
         self.last_seen: Entry | None = None
@@ -274,21 +387,37 @@ class History:
 
     def local(self) -> Timeline:
         """The root's own checkpoints, under the lineage of both places."""
-        lineage = Timeline(self.mirror.entries).lineage if self.mirror else []
+        if self.mirror:
+            self._mirrored = self._mirrored.updated(self.mirror.entries)
+        lineage = self._mirrored.lineage
         held_from = min(self.catalog.held_from, self.mirror.held_from if self.mirror else math.inf)
         key = self.catalog.version, lineage, held_from
-        if self._cached is None or self._cached[0] != key:
-            self._cached = key, Timeline(self.catalog.entries.values(), lineage, held_from)
-        return self._cached[1]
+        if self._key != key:
+            self._key, self._local = (
+                key,
+                self._local.updated(self.catalog.entries.values(), lineage, held_from),
+            )
+        return self._local
 
     def timeline(self) -> Timeline:
         timeline = self.local()
         if self.mirror:
-            timeline = Timeline([*timeline.entries, *self.mirror.entries], held_from=timeline.held_from)
+            entries = timeline.entries + self._mirrored.entries
+            timeline = self._both = self._both.updated(entries, held_from=timeline.held_from)
         self.newest_sequence = max(self.newest_sequence, timeline.newest_sequence)
         if timeline.live and timeline.live[-1].sequence >= (self.last_seen.sequence if self.last_seen else 0):
             self.last_seen = timeline.live[-1]
         return timeline
+
+    def packed(self, entries: list[Entry]) -> bytes:
+        """Their records as a MessagePack array. Of a long one, most pieces are as they were last time."""
+        pieces = [b"\xdd" + len(entries).to_bytes(4, "big")]
+        for start in range(0, len(entries), _RECORDS_IN_A_PIECE):
+            piece = entries[start : start + _RECORDS_IN_A_PIECE]
+            if start not in self._packed or self._packed[start][0] != piece:
+                self._packed[start] = piece, b"".join([each.packed_record for each in piece])
+            pieces.append(self._packed[start][1])
+        return b"".join(pieces)
 
     def survey(self) -> StorageError | None:
         """Look at both places afresh. Returns the mirror's outage, if it has one."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import filterfalse
 from typing import NamedTuple
 
 from distckpt.errors import StorageError
@@ -40,7 +41,7 @@ def plan(
     """
     expired = dict.fromkeys(_expired(catalog, retention, timeline))
     now = timeline()
-    kept = [entry for entry in now.live if entry not in expired]
+    kept = list(filterfalse(expired.__contains__, now.live)) if expired else now.live
     if thorough:
         return _thorough_plan(now, kept)
     unsound = {entry.name for entry in now.unsound}
@@ -85,8 +86,8 @@ def _expired(catalog: Catalog, retention: Retention, timeline: Callable[[], Time
         doomed = [*replaced, *now.expired(retention)]
         if not doomed:
             return []
-        steps = {each.step for each in replaced}
-        staying = [*retention.contenders(now.live), *(each for each in now.live if each.step in steps)]
+        staying = now.contenders(retention)
+        staying += [newer for each in replaced for newer in now.at(each.step)]
         unconfirmed = {each.name for each in staying} - confirmed
         if not unconfirmed:
             for entry in staying:
@@ -169,8 +170,8 @@ def stale_files(catalog: Catalog) -> list[str]:
 
 def clear_markers(catalog: Catalog, staying: Sequence[Entry]) -> None:
     """Remove the marker from committed directories whose writer stopped before it could."""
-    committed = (each for each in catalog.unsettled() if each.condition is Condition.COMMITTED)
-    for entry, is_stuck in stuck_last(catalog, set(committed).intersection(staying)):
+    committed = {each for each in catalog.unsettled() if each.condition is Condition.COMMITTED}
+    for entry, is_stuck in stuck_last(catalog, committed and committed.intersection(staying)):
         catalog.note_removal(entry.name)
         try:
             if entry.manifest and entry.slim:

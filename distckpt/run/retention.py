@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Protocol, TypeVar
 
 from distckpt.format.manifest import Health, Manifest, Rules
@@ -34,48 +35,65 @@ class Retention(Rules):
         """Those that have the metric, best first. The earlier step wins a tie."""
         if (metric := self.metric) is None:
             return []
-        sign = 1 if self.mode == "min" else -1
         scored = [each for each in checkpoints if not math.isnan(each.metrics.get(metric, math.nan))]
-        return sorted(scored, key=lambda each: (sign * each.metrics[metric], each.step))
+        return sorted(scored, key=self.rank)
 
-    def contenders(self, checkpoints: Sequence[C]) -> list[C]:
+    def rank(self, checkpoint: Scored) -> tuple[float, int]:
+        """What `ranked` sorts by."""
+        score = checkpoint.metrics[self.metric or ""]
+        return score if self.mode == "min" else -score, checkpoint.step
+
+    def contenders(self, checkpoints: Sequence[C], best: Sequence[C]) -> list[C]:
         """Those that stay by displacing others: the last, the best, and the ways back from a divergence."""
-        return [*checkpoints[-1:], *self.resumable(checkpoints), *self.best(checkpoints)]
-
-    def best(self, checkpoints: Sequence[C]) -> list[C]:
-        return self.ranked(checkpoints)[: self.keep_best] if self.keep_best else []
+        return [*checkpoints[-1:], *self.resumable(checkpoints), *best]
 
     def resumable(self, checkpoints: Sequence[C]) -> list[C]:
         """Those that stay whole. Slim ones take none of their places."""
-        whole = [each for each in checkpoints if not getattr(each, "slim", None)]
-        ways_back = (each for each in (newest_finite(whole), newest_healthy(checkpoints)) if each)
-        return [*whole[-(self.keep_last or 1) :], *ways_back]
+        last = [*islice(_whole_newest_first(checkpoints), min(self.keep_last or 1, len(checkpoints)))]
+        return [*reversed(last), *filter(None, (newest_finite(checkpoints), newest_healthy(checkpoints)))]
+
+    def mortal(self, checkpoints: Sequence[C]) -> list[C]:
+        """Those that stay only while they are among the `contenders`."""
+        prunes = self.keep_last or self.keep_best or self.keep_every
+        return [each for each in checkpoints if not self.is_milestone(each)] if prunes else []
 
     def expired(self, checkpoints: Sequence[C]) -> list[C]:
         """Those that no rule keeps."""
-        if not (self.keep_last or self.keep_best or self.keep_every):
-            return []
-        kept = {each.step for each in self.contenders(checkpoints)}
-        return [each for each in checkpoints if each.step not in kept and not self.is_milestone(each)]
+        best = self.ranked(checkpoints)[: self.keep_best or 0]
+        kept = {each.step for each in self.contenders(checkpoints, best)}
+        return [each for each in self.mortal(checkpoints) if each.step not in kept]
 
     def is_milestone(self, checkpoint: Scored) -> bool:
         return self.keep_every is not None and checkpoint.step % self.keep_every == 0
 
 
 def newest_finite(checkpoints: Sequence[C]) -> C | None:
-    """The newest checkpoint that has metrics, all finite."""
+    """The newest whole checkpoint that has metrics, all finite."""
     for each in reversed(checkpoints):
-        if each.metrics and all(map(math.isfinite, each.metrics.values())):
+        if (
+            each.metrics
+            and all(map(math.isfinite, each.metrics.values()))
+            and not getattr(each, "slim", None)
+        ):
             return each
     return None
 
 
 def newest_healthy(checkpoints: Sequence[C]) -> C | None:
     """Of those that are whole."""
+    for each in _whole_newest_first(checkpoints):
+        if (health := getattr(each, "health", None)) is None:
+            break
+        if not health.problem:
+            return each
     judged = zip(reversed(checkpoints), reversed(health_of(checkpoints)), strict=True)
     return next(
         (each for each, health in judged if not health.problem and not getattr(each, "slim", None)), None
     )
+
+
+def _whole_newest_first(checkpoints: Sequence[C]) -> Iterator[C]:
+    return (each for each in reversed(checkpoints) if not getattr(each, "slim", None))
 
 
 def health_of(checkpoints: Sequence[Scored]) -> list[Health]:

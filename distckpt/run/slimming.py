@@ -25,7 +25,7 @@ def due(catalog: Catalog, retention: Retention, timeline: Callable[[], Timeline]
     confirmed: set[str] = set()
     while True:
         now = timeline()
-        whole, best = retention.resumable(now.live), retention.best(now.live)
+        whole, best = retention.resumable(now.live), now.best(retention, retention.keep_best)
         entries = [
             each
             for each in now.live

@@ -337,7 +337,7 @@ def _prune(coordinator: Coordinator, entry: Entry, started: float, reused: int) 
         facts = [f"{describe_size(entry.size_bytes)} in {seconds:.1f} s"]
         if retention.metric in entry.metrics:
             facts.append(f"{retention.metric}={entry.metrics[retention.metric]:.4g}")
-            best = retention.ranked(coordinator.history.timeline().live)[:1]
+            best = coordinator.history.timeline().best(retention, 1)
             facts += ["best" for each in best if each.save_id == entry.save_id]
         steps = [str(each.step) for each in removed if each.step != entry.step]
         gone = f"; removed step{'s' * (len(steps) > 1)} {', '.join(steps)}" if steps else ""

@@ -1,7 +1,7 @@
 """What the rest of distckpt may ask of a place that holds files.
 
 Paths are relative to the storage's own directory and use "/"; "" is that directory. Every method
-retries passing faults itself, and raises `StorageError` for what remains. Nothing is cached.
+retries passing faults itself, and raises `StorageError` for what remains. No answer is older than its call.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 import errno
 import os
 import stat
+import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import cached_property, partial
@@ -14,12 +16,19 @@ from distckpt.storage.retry import NO_SAFE_REPLACE, FaultError, Kind, RetryingSt
 
 _NO_RENAME = UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.EEXIST}
 _READ_AT_ONCE = 64 << 20
+CROWDED = 256
+_OWN_DISKS = ("ext4", "xfs", "btrfs", "tmpfs")
+"""Only this kernel changes them. A network's or a bucket's mount may be late with a directory's times."""
+_FILES_CLOCK = 5  # CLOCK_REALTIME_COARSE
 _THREADS_FROM = 64 << 20
 
 
 class LocalStorage(RetryingStorage):
     def __init__(self, root: str) -> None:
         self._root = root
+        self._listed: dict[tuple[int, ...], tuple[Listing, list[str]]] = {}
+        """What a crowded root held, by its stamp."""
+        self._stamps_exactly: dict[int, bool] = {}
 
     @cached_property
     def syncs_late(self) -> bool:  # type: ignore[override]
@@ -49,13 +58,36 @@ class LocalStorage(RetryingStorage):
 
     def listing(self, path: str = "") -> Listing:
         def look() -> Listing:
-            found = Listing([], [])
-            for entry in posix.entries(self.url(path)):
-                broken = entry.is_symlink() and posix.status(entry.path) is None
-                (found.files if broken or not entry.is_dir() else found.directories).append(entry.name)
+            plain, links = _scan(self.url(path)) if path else self._scan_root()
+            found = Listing(plain.directories[:], plain.files[:])
+            for name in links:
+                target = posix.status(os.path.join(self.url(path), name))
+                (found.directories if target and stat.S_ISDIR(target.st_mode) else found.files).append(name)
             return found
 
         return self._run("list", path, look)
+
+    def _scan_root(self) -> tuple[Listing, list[str]]:
+        """A crowded one is read again only if it may have changed."""
+        stamp = self._stamp() if self._listed else ()
+        if not stamp or (found := self._listed.get(stamp)) is None:
+            found = _scan(self._root)
+            self._listed.clear()
+            if len(found[0].directories) >= CROWDED:
+                self._listed[stamp] = found
+        return found
+
+    def _stamp(self) -> tuple[int, ...]:
+        """What any change of the root's names from now on will change. Empty if there is nothing so sure."""
+        if sys.platform != "linux":
+            return ()
+        now, found = time.clock_gettime_ns(_FILES_CLOCK), posix.status(self._root)
+        # A change in the same tick as the last would get the same time. Some disks count whole seconds.
+        if found is None or found.st_ctime_ns >= now or not found.st_ctime_ns % 10**9:
+            return ()
+        if found.st_dev not in self._stamps_exactly:
+            self._stamps_exactly[found.st_dev] = posix.mount_of(self._root)[1] in _OWN_DISKS
+        return (found.st_dev, found.st_ino, found.st_ctime_ns) if self._stamps_exactly[found.st_dev] else ()
 
     def walk(self, path: str) -> dict[str, FileInfo]:
         def look() -> dict[str, FileInfo]:
@@ -341,6 +373,16 @@ class _FileReader:
         if descriptor is not None:
             with suppress(OSError):
                 os.close(descriptor)
+
+
+def _scan(directory: str) -> tuple[Listing, list[str]]:
+    """What is in a directory, and apart from that its links, which can change while it does not."""
+    found, links = Listing([], []), []
+    for entry in posix.entries(directory):
+        (links if entry.is_symlink() else found.directories if entry.is_dir() else found.files).append(
+            entry.name
+        )
+    return found, links
 
 
 def _nearest_existing(path: str) -> tuple[str, os.stat_result]:
