@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
 from typing import NamedTuple, Protocol, TypeVar
 
 from distckpt.errors import CorruptCheckpointError
@@ -20,7 +19,7 @@ from distckpt.format.manifest import (
     part_name,
     printable,
 )
-from distckpt.storage.base import MissingFileError, Reader, Span
+from distckpt.storage.base import MissingFileError, Reader, Span, fetched_once
 
 T = TypeVar("T")
 
@@ -124,7 +123,7 @@ class StoredCheckpoint(StoredFiles):
         self.manifest = manifest
         self._locations: dict[int, dict[tuple[str, Dims], Location]] = {}
 
-    @cached_property
+    @fetched_once
     def index(self) -> Index:
         path = index_name(self.manifest.save_id)
         index = self._document(path, Index)

@@ -10,13 +10,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
-from functools import cached_property
 from typing import TypeVar
 
 from distckpt.errors import Code, Failure, StorageError
 from distckpt.process import forks
 from distckpt.process.threads import Deadline, DeadlinePassed, Worker
-from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span, Storage
+from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span, Storage, fetched_once
 
 T = TypeVar("T")
 
@@ -195,8 +194,8 @@ class BoundedStorage(Storage):
         self._stalls.clear()
         return result
 
-    @cached_property
-    def syncs_late(self) -> bool:  # type: ignore[override]
+    @fetched_once
+    def syncs_late(self) -> bool:
         return self._threads.run(lambda: f"reach {self.url()}", lambda _: self.inner.syncs_late)
 
     def within(self, timeout: float | None) -> Storage:

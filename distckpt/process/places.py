@@ -36,7 +36,7 @@ def open_directory(
 ) -> Storage:
     """With `threads`, passing faults are retried within their timeout; without, only for a short while."""
     storage = _resolved(location, options, chosen := threads or _default_threads())
-    return BoundedStorage(storage.within(threads and threads.timeout), chosen)
+    return BoundedStorage(storage.within(threads.timeout if threads else None), chosen)
 
 
 def open_file(
@@ -48,7 +48,7 @@ def open_file(
 ) -> tuple[Storage, str]:
     """The storage of a file's directory, and the file's name."""
     url = _resolved(location, options, chosen := threads or _default_threads()).url()
-    timeout = threads and threads.timeout
+    timeout = threads.timeout if threads else None
     directory, name = chosen.run(
         lambda: f"reach {url}",
         lambda _: paths.open_file(location, options, for_writing=for_writing, timeout=timeout),

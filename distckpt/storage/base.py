@@ -10,9 +10,12 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from distckpt.errors import Code, StorageError
+
+T = TypeVar("T")
 
 Content = Callable[[], Iterable[bytes | memoryview]]
 """Yields a file's bytes from the start, and is called again for each retry.
@@ -35,6 +38,16 @@ _HELD_OPEN = (".nfs", ".fuse_hidden", ".smbdelete", ".__smb", ".__afs")
 def is_held_open(path: str) -> bool:
     """Whether a file system gave a removed file this name, to keep it until its last reader closes it."""
     return path.rpartition("/")[2].startswith(_HELD_OPEN)
+
+
+class fetched_once(cached_property[T]):
+    """For a property that calls the storage.
+
+    Before Python 3.12 all instances share one lock, so a call that hangs would stop those to other places.
+    """
+
+    def __get__(self, instance: Any, owner: type[Any] | None = None) -> Any:
+        return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 class MissingFileError(StorageError):

@@ -7,10 +7,19 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 
 from distckpt.storage import drive, posix
-from distckpt.storage.base import TEMPORARY_PREFIX, Content, FileInfo, Listing, Reader, Span, is_held_open
+from distckpt.storage.base import (
+    TEMPORARY_PREFIX,
+    Content,
+    FileInfo,
+    Listing,
+    Reader,
+    Span,
+    fetched_once,
+    is_held_open,
+)
 from distckpt.storage.posix import ABSENT, UNSUPPORTED, ignoring
 from distckpt.storage.retry import NO_SAFE_REPLACE, FaultError, Kind, RetryingStorage, checked, diagnose
 
@@ -30,11 +39,11 @@ class LocalStorage(RetryingStorage):
         """What a crowded root held, by its stamp."""
         self._stamps_exactly: dict[int, bool] = {}
 
-    @cached_property
-    def syncs_late(self) -> bool:  # type: ignore[override]
+    @fetched_once
+    def syncs_late(self) -> bool:
         return drive.mount_point(self._root) is not None
 
-    @cached_property
+    @fetched_once
     def _is_fuse(self) -> bool:
         return posix.mount_of(self._root)[1].partition(".")[0] == "fuse"
 
@@ -377,7 +386,8 @@ class _FileReader:
 
 def _scan(directory: str) -> tuple[Listing, list[str]]:
     """What is in a directory, and apart from that its links, which can change while it does not."""
-    found, links = Listing([], []), []
+    found = Listing([], [])
+    links: list[str] = []
     for entry in posix.entries(directory):
         (links if entry.is_symlink() else found.directories if entry.is_dir() else found.files).append(
             entry.name

@@ -89,6 +89,14 @@ def test_a_watcher_raises_when_the_storage_stops_later_and_its_hold_keeps_no_one
     run_alone(job)
 
 
+def test_a_call_that_hangs_in_one_place_holds_up_none_to_another(mount, tmp_path):
+    with stalled(tmp_path, "lstat"):
+        with pytest.raises(StorageError, match=STALL):
+            CheckpointManager(tmp_path, {}, timeout=0.1)
+        with CheckpointManager(mount / "other", {}, timeout=20) as manager:
+            assert manager.save(1).committed
+
+
 def test_no_thread_outlasts_a_call(mount):
     def job():
         distckpt.read(mount / "run")
