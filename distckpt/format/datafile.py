@@ -106,7 +106,10 @@ def header(slots: Iterable[Slot], *, sharding: bool, metadata: Mapping[str, str]
 
 
 BLOCK = 1 << 20
-"""Small enough to be still in the CPU's cache when it is hashed."""
+"""The bytes under one checksum."""
+
+STEP = 512 << 10
+"""So many are moved and hashed in turn, as they stay in a core's own cache meanwhile."""
 
 _DIGITS = 16
 
@@ -188,6 +191,7 @@ class VerifiedFile:
     def __init__(self, reader: Reader, file: DataFile, url: str, progress: Callable[[], None]) -> None:
         self._reader, self._file, self._url, self._progress = reader, file, url, progress
         self._kept: tuple[int, memoryview] | None = None
+        self._hash = xxhash.xxh3_64()
         self.header = memoryview(bytearray(file.header_size))
         reader.read_into(0, self.header)
         if checksum(self.header) != file.header_checksum:
@@ -222,9 +226,12 @@ class VerifiedFile:
 
     def _read_block(self, extent: Extent, position: int, low: int, out: memoryview) -> None:
         self._progress()
-        self._reader.read_into(position + low, out)
+        self._hash.reset()
+        for start in range(0, len(out), STEP):
+            self._reader.read_into(position + low + start, part := out[start : start + STEP])
+            self._hash.update(part)
         digit = low // BLOCK * _DIGITS
-        if checksum(out) != extent.checksums[digit : digit + _DIGITS]:
+        if self._hash.hexdigest() != extent.checksums[digit : digit + _DIGITS]:
             raise CorruptCheckpointError(
                 f"{self._url} does not match its checksum, in tensor {extent.name[:200]!r}."
             )

@@ -11,7 +11,17 @@ import numpy as np
 import torch
 
 from distckpt.errors import CorruptCheckpointError, StorageError, UnsupportedValueError, concerning
-from distckpt.format.datafile import Checksums, DataFile, Extent, Part, Slot, dtype_name, header, widest_first
+from distckpt.format.datafile import (
+    STEP,
+    Checksums,
+    DataFile,
+    Extent,
+    Part,
+    Slot,
+    dtype_name,
+    header,
+    widest_first,
+)
 from distckpt.format.index import Dims, Index, beyond_limits
 from distckpt.format.manifest import LARGEST_DOCUMENT, FileEntry, checksum, index_name, join, parse, part_name
 from distckpt.format.memory import Unusable, stream
@@ -28,11 +38,8 @@ FILE_TENSORS = 10_000
 FILE_NAME_CHARACTERS = 4 << 20
 """These two keep headers below the 100 MB that safetensors reads."""
 
-_STEP = 512 << 10
-"""So many bytes are scanned, hashed and written in turn, and stay in a core's own cache meanwhile."""
-
 _BACKGROUND_STEP = 4 << 20
-"""Beside a training thread, each of those calls may have to wait for the GIL, so fewer are quicker."""
+"""Beside a training thread, each call may have to wait for the GIL, so fewer are quicker."""
 
 _NUMPY_FLOATS = {"float32": "f4", "float64": "f8", "complex64": "f4", "complex128": "f8"}
 _LARGEST_BITS = {
@@ -95,7 +102,7 @@ class CheckpointWriter:
         self._progress, self._previous = progress, previous
         self._started: list[str] = []
         self._lanes: list[Lane] = []
-        self._step = _BACKGROUND_STEP if in_background else _STEP
+        self._step = _BACKGROUND_STEP if in_background else STEP
         self.done = 0
         """About how many bytes of tensors it has got through, for a progress line."""
         self.reused: list[int] = []

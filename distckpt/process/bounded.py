@@ -19,6 +19,7 @@ from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span, Stor
 
 T = TypeVar("T")
 
+_FIRST_READ = 64 << 10
 _READ_AHEAD = 1 << 20
 _CACHE_AHEAD = _LARGEST_READ = 8 << 20
 _TRAITS = Storage.__annotations__.keys() - {"syncs_late", "on_progress", "before_retry"}
@@ -293,11 +294,12 @@ class _BoundedReader:
         if self._span < len(self._spans) and self._spans[self._span][0] <= offset:
             needed = max(size, self._spans[self._span][1] - offset)
         file = self._file or _OpenFile(self._storage.inner, self._path, self._spans)
+        ahead = _READ_AHEAD if self._file else _FIRST_READ
 
         def fetch(*_: object) -> memoryview:
             if self._may_cache and file.cache(offset, min(needed, _CACHE_AHEAD)):
                 return memoryview(b"")
-            return file.read(offset, max(size, min(needed, _READ_AHEAD)))
+            return file.read(offset, max(size, min(needed, ahead)))
 
         self._file, self._data = None, memoryview(b"")  # the thread's, unless it comes back in time
         data = self._storage.run("read", self._path, fetch, file.close)

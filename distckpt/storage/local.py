@@ -48,8 +48,8 @@ class LocalStorage(RetryingStorage):
         return posix.mount_of(self._root)[1].partition(".")[0] == "fuse"
 
     def threads_for(self, size: int) -> int:
-        """With a second file under way, the disk is not idle while one is opened or synced."""
-        return 1 if size < _THREADS_FROM else min(4, os.cpu_count() or 1)
+        """With other files under way, neither disk nor core is idle while one is waited for or synced."""
+        return 1 if size < _THREADS_FROM else 4
 
     def url(self, path: str = "") -> str:
         return os.path.join(self._root, checked(path)) if path else self._root
