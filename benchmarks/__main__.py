@@ -23,7 +23,6 @@ SECTIONS = {
     "gathered": speed.gathered,
     "single": speed.single,
     "pause": speed.pause,
-    "lost": speed.lost,
     "replicas": speed.replicas,
     "trainers": trainers.pause,
     "s3": speed.s3,

@@ -11,7 +11,7 @@ PANELS = [
     ("Save to tmpfs", "peers", 0),
     ("Load from tmpfs", "peers", 1),
     ("Save to disk, synced", "disk", 0),
-    ("Training time lost to an async save", "lost", 0),
+    ("Training time lost to an async save", "pause", 1),
 ]
 """A heading, a section, and which of its reports."""
 

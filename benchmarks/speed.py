@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+from collections import defaultdict
 
 import pytest
 import torch
@@ -29,11 +30,6 @@ from tests.support import servers
 
 OURS, DCP, PLAIN = c.Ours.name, c.Dcp.name, c.Plain.name
 
-DURABLE = "Durable sharded save to disk; FSDP2, 2 ranks"
-PEERS_SAVE = "Sharded save to tmpfs, beside the peers; FSDP2, 2 ranks"
-PEERS_LOAD = "Load from tmpfs, beside the peers; FSDP2, 2 ranks"
-LOST = "Training time lost to an async save, pause and slowdown together; FSDP2, 2 ranks"
-
 
 def saves(field, rounds, **options):
     return interleaved(field, rounds, lambda each: each.save(), c.Contender.clear, **options)
@@ -49,7 +45,7 @@ def disk(setting):
         state = gpt2("fsdp2")
         return saves([kind(state, setting.disk) for kind in (c.Ours, c.Plain, c.Dcp)], setting.rounds)
 
-    report(DURABLE, times := on_ranks(2, measure)[0])
+    report("Durable sharded save to disk; FSDP2, 2 ranks", times := on_ranks(2, measure)[0])
     target("save against a plain write", ratio(times, OURS, PLAIN), at_most=1.1)
 
 
@@ -100,8 +96,8 @@ def peers(setting):
         return saves(field, setting.few), loads(field, setting.few)
 
     saved, loaded = on_ranks(2, measure)[0]
-    report(PEERS_SAVE, saved)
-    report(PEERS_LOAD, loaded)
+    report("Sharded save to tmpfs, beside the peers; FSDP2, 2 ranks", saved)
+    report("Its load", loaded)
 
 
 def ddp(setting):
@@ -147,23 +143,12 @@ def single(setting):
 
 
 def pause(setting):
-    def measure(_):
-        state = gpt2("fsdp2")
-        field = [c.Ours(state, setting.tmpfs, async_save=True)]
-        field += [kind(state, setting.tmpfs) for kind in (c.Copy, c.DcpAsync, c.DcpStager)]
-        return saves(field, setting.rounds, after=lambda each: each.finish())
-
-    report("Pause of an async save, after the first; FSDP2, 2 ranks", times := on_ranks(2, measure)[0])
-    target("against one copy", ratio(times, OURS, c.Copy.name), at_most=1.25)
-
-
-def lost(setting):
     """Every core trains, so all that a save computes in the background is lost too."""
 
     def measure(_):
-        state, times = gpt2("fsdp2"), {}
+        state, pauses, losses = gpt2("fsdp2"), defaultdict(list), defaultdict(list)
         field = [c.Ours(state, setting.tmpfs, async_save=True)]
-        field += [kind(state, setting.tmpfs) for kind in (c.DcpAsync, c.DcpStager)]
+        field += [kind(state, setting.tmpfs) for kind in (c.Copy, c.DcpAsync, c.DcpStager)]
         network = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4)))
         optimizer, batch = torch.optim.SGD(network.parameters(), 0), torch.rand(64, 512)
 
@@ -175,22 +160,28 @@ def lost(setting):
         for each, counts in turns(field, setting.rounds):
             each.clear()
             gc.collect()
-            usual = timed(lambda: [step() for _ in range(50)]) / 50
+            usual = timed(lambda: [step() for _ in range(30)]) / 30
             warm_free_memory()
             barrier()
             start, steps = time.perf_counter(), 0
             each.save()
+            pauses[each.name] += [time.perf_counter() - start] * counts
             saving = Task(each.finish, "waiting")
             while not saving.done:
                 step()
                 steps += 1
-            seconds = time.perf_counter() - start - steps * usual
+            losses[each.name] += [time.perf_counter() - start - steps * usual] * counts
             saving.result()
-            times.setdefault(each.name, []).extend([seconds] * counts)
-        return times
+        del losses[c.Copy.name]
+        return pauses, losses
 
-    first, second = on_ranks(2, measure)
-    report(LOST, {name: list(map(max, first[name], second[name])) for name in first})
+    pauses, losses = (
+        {name: list(map(max, first[name], second[name])) for name in first}
+        for first, second in zip(*on_ranks(2, measure), strict=True)
+    )
+    report("Pause of an async save, after the first; FSDP2, 2 ranks", pauses)
+    target("pause against one copy", ratio(pauses, OURS, c.Copy.name), at_most=1.25)
+    report("Training time lost to that save, pause and slowdown together", losses)
 
 
 def replicas(setting):

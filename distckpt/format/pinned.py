@@ -18,7 +18,7 @@ _ALIGNMENT = 64
 
 def has_streams(tensor: torch.Tensor) -> bool:
     """Whether it is on a device that copies from and to pinned memory in the order of its streams."""
-    if tensor.is_cpu or tensor.is_xla or tensor.is_mps:
+    if tensor.is_cpu or tensor.is_mps or getattr(tensor, "is_xla", False):
         return False
     return tensor.device.type == getattr(torch.accelerator.current_accelerator(), "type", None)
 

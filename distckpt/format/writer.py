@@ -1,5 +1,6 @@
 """From tensor memory straight into safetensors files, hashed on the way."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
@@ -254,8 +255,8 @@ def _unloadable(problem: str, advice: str) -> Exception:
 def _has_nan(buffer: memoryview, dtype: str) -> bool:
     """From bytes on the host, so that no device is involved, and with reductions that allocate nothing."""
     if dtype in _NUMPY_FLOATS:
-        largest = np.frombuffer(buffer, _NUMPY_FLOATS[dtype]).max()
-        return bool(largest != largest)
+        values = np.frombuffer(buffer, _NUMPY_FLOATS[dtype])
+        return math.isnan(values[values.argmax()])  # which is the first NaN, if there is one
     if dtype in _LARGEST_BITS:
         size, bits = _LARGEST_BITS[dtype]
         negative = bits | 1 << (8 * size - 1)
