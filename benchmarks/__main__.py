@@ -62,13 +62,13 @@ def main():
             tempfile.TemporaryDirectory(dir=arguments.tmpfs) as tmpfs,
         ):
             SECTIONS[name](Setting(Path(disk), Path(tmpfs), arguments.rounds))
-        record(arguments.results, name, machine)
+        record(arguments.results, name, {"machine": machine, "rounds": arguments.rounds})
 
 
-def record(path, section, machine):
+def record(path, section, conditions):
     if any(recorded.values()):
         results = json.loads(path.read_text()) if path.exists() else {}
-        results[section] = {"machine": machine, **recorded}
+        results[section] = conditions | recorded
         path.write_text(
             json.dumps({name: results[name] for name in SECTIONS if name in results}, indent=1) + "\n"
         )

@@ -91,7 +91,7 @@ def peers(setting):
 
     def measure(_):
         state = gpt2("fsdp2")
-        kinds = c.Ours, c.Plain, c.Dcp, c.TorchCheckpointing, c.TorchSnapshot, c.Safetensors
+        kinds = c.Ours, c.Dcp, c.TorchCheckpointing, c.TorchSnapshot, c.Safetensors
         field = [kind(state, setting.tmpfs) for kind in kinds]
         return saves(field, setting.few), loads(field, setting.few)
 
