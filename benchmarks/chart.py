@@ -43,7 +43,7 @@ def draw(results):
             parts += panel(16 + column * PANEL, y, heading, seconds)
             rows = max(rows, len(seconds))
         y += (rows + 1) * ROW + 16
-    note = f"Medians; {results['peers']['machine']}. Only distckpt computes and verifies checksums."
+    note = f"{results['peers']['machine']}. distckpt's times include its checksums and its search for NaN."
     parts.append(text(16, y - 6, note, ' fill="#57606a"'))
     size = f'width="{2 * PANEL + 16}" height="{y + 8}"'
     style = 'font-family="Helvetica, Arial, sans-serif" font-size="12" fill="#1f2328"'
