@@ -12,7 +12,14 @@ import msgspec
 from msgspec.msgpack import decode, encode
 
 from distckpt.comm.agents import Dispatcher, NoAnswer
-from distckpt.errors import CheckpointError, CorruptCheckpointError, Failure, RankTimeoutError, StorageError
+from distckpt.errors import (
+    CheckpointError,
+    Code,
+    CorruptCheckpointError,
+    Failure,
+    RankTimeoutError,
+    StorageError,
+)
 from distckpt.format.manifest import MANIFEST, join, part_name
 from distckpt.format.stored import Source, StoredCheckpoint
 from distckpt.process.bounded import StalledError
@@ -68,6 +75,8 @@ class Uploaders:
     def __init__(self, dispatcher: Dispatcher, ranks: int) -> None:
         self.dispatcher, self._ranks = dispatcher, ranks
         self._lost: set[int] = set()
+        """Ranks that are not asked again."""
+        self._proven: set[int] = set()
         self._has_warned = False
 
     def share_out(
@@ -147,7 +156,16 @@ class Uploaders:
         if errors and not isinstance(errors[0], CorruptCheckpointError):
             raise errors[0]
         for rank, each in answers.items():
-            if isinstance(each, Failure) and not self._has_warned:
-                self._has_warned = True
-                logger.warning("rank %d could not upload its share, so another does: %s", rank, each.cause)
+            if each == _DONE:
+                self._proven.add(rank)
+            elif isinstance(each, Failure):
+                self._note(rank, each)
         return [0] * len(errors) + [rank for rank, each in answers.items() if each != _DONE]
+
+    def _note(self, rank: int, failure: Failure) -> None:
+        """One that has never reached the mirror probably cannot, and each try would hold up a copy."""
+        if failure.code is not Code.DAMAGED and rank not in self._proven:
+            self._lost.add(rank)
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("rank %d could not upload its share, so another does: %s", rank, failure.cause)

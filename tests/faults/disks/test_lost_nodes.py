@@ -8,13 +8,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import distckpt
 from distckpt import CheckpointManager, CheckpointPathError, CorruptCheckpointError
 from distckpt.run.disks.placement import Placement, Sighting
 from tests.faults.disks.nodes import NAMES, directory, flip_last_byte, open_job
-from tests.faults.job import Job, damaged_in
-from tests.support.models import assert_same, build, train, whole
+from tests.faults.job import Job, damaged_in, resumed
+from tests.support.models import assert_same, build, train, whole, wrap
 
 
 def trained(nodes, names, strategy, **options):
@@ -114,6 +115,26 @@ def test_a_damaged_copy_is_passed_over_and_mended_by_the_next_save(nodes, damage
 
     nodes.run("acb", job)
     assert nodes.copies("abc", directory(2)) == {2}
+
+
+def test_replicated_state_of_many_blocks_returns_past_a_lost_node_and_a_flipped_bit(nodes):
+    def model(seed):
+        torch.manual_seed(seed)
+        return wrap(torch.nn.Sequential(*(torch.nn.Linear(1200, 1200) for _ in range(4))), "ddp")
+
+    def save(_):
+        with CheckpointManager("run", {"model": model(0)}, disk_copies=3) as manager:
+            manager.save(1)
+
+    def resume(_):
+        with CheckpointManager("run", state := {"model": model(1)}, disk_copies=3) as manager:
+            assert manager.resume() == 1
+        assert_same(whole(state), whole({"model": model(0)}))
+
+    nodes.run("abcd", save)
+    for path in nodes.root("b").glob("*/model/*.safetensors"):
+        flip_last_byte(path)
+    nodes.run("bxda", resume)
 
 
 def test_a_shard_with_no_good_copy_costs_its_step_alone(nodes, caplog):
@@ -216,10 +237,10 @@ def test_best_slim_reused_and_pinned_checkpoints_work_across_disks(nodes):
 def test_local_functions_refuse_one_nodes_part_and_name_the_mirror(nodes):
     nodes.save("abc", [1], mirror=nodes.mirror)
     root = nodes.root("b")
-    calls = [distckpt.read, distckpt.pin, lambda path: distckpt.load(path, {"model": {}})]
-    attempts = [(call, path) for call in calls for path in (root, root / directory(1))]
-    attempts += [(call, root) for call in (distckpt.list_checkpoints, lambda path: Job(path).resume())]
-    for call, path in [*attempts[:2], *attempts[3:], (lambda path: next(distckpt.watch(path)), root)]:
+    on_either = [distckpt.read, lambda path: distckpt.load(path, {"model": {}})]
+    on_a_root = [distckpt.list_checkpoints, lambda path: next(distckpt.watch(path)), resumed]
+    attempts = [(call, root) for call in (*on_either, *on_a_root)]
+    for call, path in attempts + [(call, root / directory(1)) for call in (*on_either, distckpt.pin)]:
         with pytest.raises(CheckpointPathError, match=f"only this node's part.*{nodes.mirror}"):
             call(path)
     for command in (["prune", root, "--keep-last=1"], ["verify", root]):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import distckpt
 from tests.faults.disks.nodes import directory, flip_last_byte, open_job
 from tests.faults.job import Job, damaged_in, leftovers, resumed
-from tests.faults.operations import failing, watching
+from tests.faults.operations import At, failing, watching
 from tests.support.models import build, train
 from tests.support.ranks import run_ranks, try_ranks
 
@@ -56,14 +56,17 @@ def test_replicated_state_is_shared_out_too_unless_all_is_to_go_through_rank_0(n
 def test_a_mirror_that_only_rank_0_can_reach_is_filled_by_rank_0(nodes, obstacle, names, copies):
     def job(rank):
         mirror = f"{nodes.mirror}-{rank}" if rank and obstacle == "another path" else nodes.mirror
+        refusals = At(0, failing(errno.EACCES), onwards=True)
         with (
-            watching(mirror, ["create"] if rank else (), failing(errno.EACCES)),
+            watching(mirror, ["create"] if rank else (), refusals),
             open_job(mirror=mirror, disk_copies=copies) as job,
         ):
             job.commit(1)
+            job.commit(2)
+        assert not any(directory(2) in path for _, path in refusals.seen)
 
     nodes.run(names, job)
-    assert_whole(nodes.mirror, 1)
+    assert_whole(nodes.mirror, 2)
     assert not list(nodes.folder.glob("mirror-*"))
 
 
