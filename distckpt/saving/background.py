@@ -5,6 +5,7 @@ import threading
 
 from distckpt.comm.failures import Call
 from distckpt.comm.ranks import Ranks
+from distckpt.process.switching import quick_switches
 from distckpt.process.threads import Task, before_threads_stop
 from distckpt.run.coordinator import Run
 from distckpt.saving.pipeline import Collected, Saved, store
@@ -64,7 +65,7 @@ class Background:
 
     def _store(self, call: Call, save: Collected) -> Saved:
         try:
-            with self._ranks.meeting(call):
+            with quick_switches(), self._ranks.meeting(call):
                 return store(self._ranks, self._run, save)
         except Exception as error:
             logger.error("the background save of step %d failed: %s", save.step, error)
