@@ -4,7 +4,7 @@ import math
 import pickle
 from base64 import b64decode
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from functools import partial
 from typing import Any, TypeVar
@@ -162,7 +162,7 @@ class Decoder:
             self._unpack(_exactly(str, key), members, shapes)
         return list(map(self._get_tensor, keys))
 
-    def objects(self, form: Tree, columns: list[list[Any]], hashed: bool) -> list[Any]:
+    def objects(self, form: Tree, columns: list[Sequence[Any]], hashed: bool) -> list[Any]:
         kind, names, name = form
         cls = self._class(kind, name)
         if cls is not None and (values := records.put_together_each(cls, names, columns)) is not None:

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import sys
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import repeat
@@ -144,7 +144,7 @@ def put_together(cls: Any, record: Record) -> Any:
     return value
 
 
-def put_together_each(cls: Any, names: list[str], columns: list[list[Any]]) -> list[Any] | None:
+def put_together_each(cls: Any, names: list[str], columns: list[Sequence[Any]]) -> list[Any] | None:
     """Dataclasses or named tuples, from a column for each field. None if the class has changed."""
     rows = zip(*columns, strict=True)
     if kind_of(cls) == NAMED_TUPLE:

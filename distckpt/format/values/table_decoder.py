@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice, repeat
+from operator import setitem
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,7 +26,7 @@ class Source(Protocol):
     def inside_table(self, trees: Tree, hashed: bool) -> list[Any]: ...
     def array(self, key: Tree) -> np.ndarray[Any, Any]: ...
     def tensors(self, keys: list[str], packs: list[tuple[str, list[str], list[Dims]]]) -> list[Any]: ...
-    def objects(self, form: Tree, columns: list[list[Any]], hashed: bool) -> list[Any]: ...
+    def objects(self, form: Tree, columns: list[Sequence[Any]], hashed: bool) -> list[Any]: ...
 
 
 def from_table(source: Source, column: Tree, depth: int) -> Any:
@@ -37,13 +38,13 @@ def from_table(source: Source, column: Tree, depth: int) -> Any:
     return container
 
 
-def _column(source: Source, column: Tree, hashed: bool) -> list[Any]:
-    values: list[Any]
+def _column(source: Source, column: Tree, hashed: bool) -> Sequence[Any]:
+    values: Sequence[Any]
     match column:
         case ["values", trees]:
             values = source.inside_table(trees, hashed)
         case ["numbers", numbers]:
-            values = tables.from_tree(numbers).tolist()
+            values = tables.from_tree(numbers).data  # each is made when its row is, with no list in between
         case ["scalars", numbers]:
             values = list(tables.from_tree(numbers))
         case ["enums", list(trees), picks] if all(tree["object"][0] == records.ENUM for tree in trees):
@@ -61,7 +62,7 @@ def _column(source: Source, column: Tree, hashed: bool) -> list[Any]:
         case _ if hashed:
             raise ValueError("a key is not hashable")
         case ["kept", inner]:
-            source.pool.batches.append(values := _column(source, inner, hashed))
+            source.pool.batches.append(values := list(_column(source, inner, hashed)))
         case ["same", batch, picks]:
             values = list(_pick(source.pool.batches[batch], picks))
         case ["arrays", key, shapes]:
@@ -100,7 +101,7 @@ def _arrays(block: np.ndarray[Any, Any], tree: Tree) -> list[Any]:
     return arrays
 
 
-def _fields(source: Source, form: Tree, columns: list[list[Any]], hashed: bool) -> list[Any]:
+def _fields(source: Source, form: Tree, columns: list[Sequence[Any]], hashed: bool) -> list[Any]:
     if len(set(map(len, columns))) != 1:
         raise ValueError("columns differ in length")
     rows = zip(*columns, strict=True)
@@ -112,7 +113,10 @@ def _fields(source: Source, form: Tree, columns: list[list[Any]], hashed: bool) 
         case [kind, list(names), *rest] if {str}.issuperset(map(type, names)):
             if len(set(names)) == len(names) == len(columns):
                 if kind == "dict" and not rest:
-                    return list(map(dict, map(zip, repeat(names), rows)))
+                    dicts = list(map(dict.copy, repeat(dict.fromkeys(names), len(columns[0]))))
+                    for name, column in zip(names, columns, strict=True):
+                        deque(map(setitem, dicts, repeat(name), column), 0)
+                    return dicts
                 if kind in (records.DATACLASS, records.NAMED_TUPLE):
                     return source.objects(form, columns, hashed)
     raise ValueError("not a form of container")

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, cast
 
@@ -29,7 +29,8 @@ BLOCK_BYTES = 8 << 20
 
 _LARGEST_ARRAY = 256 << 10
 _MOST_FIELDS = 64
-_PYTHON_NUMBERS = {bool: np.bool_, float: np.float64}
+_OPEN = -1
+"""The batch of the objects whose parts are being encoded."""
 
 
 class NoTable(Exception):
@@ -89,7 +90,6 @@ def _is_bulk(container: Any) -> bool:
 class _Table:
     def __init__(self, pool: Pool, encoder: Encoder) -> None:
         self._pool, self._encoder = pool, encoder
-        self._open: list[set[int]] = []
 
     def column(self, column: _Column) -> Tree:
         if not column.values:
@@ -101,8 +101,10 @@ class _Table:
         if kind is int:
             with suppress(OverflowError):
                 return ["numbers", integers_to_tree(values)]
-        if kind in _PYTHON_NUMBERS:
-            return ["numbers", tables.to_tree(np.fromiter(values, _PYTHON_NUMBERS[kind]))]
+        if kind is float:
+            return ["numbers", tables.floats_to_tree(values)]
+        if kind is bool:
+            return ["numbers", tables.to_tree(np.frombuffer(bytes(values), np.bool_))]
         if kind in NUMBERS.values():
             return ["scalars", tables.to_tree(np.array(values, kind))]
         if kind is type(None) or (kind is str and all(map(str.isascii, values))):
@@ -144,35 +146,27 @@ class _Table:
 
     def _keep(self, column: _Column, encode: Callable[[_Column], Tree]) -> Tree:
         """Each object is encoded where it is first met."""
-        pool, ids = self._pool, list(map(id, column.values))
-        distinct = set(ids)
-        if not all(map(distinct.isdisjoint, self._open)):
-            raise NoTable  # a row holds another, or itself
-        if len(distinct) == len(ids) and not any(map(pool.numbers.__contains__, ids)):
-            self._open.append(distinct)
-            tree = encode(column)
-            self._open.pop()
-            pool.starts.append(start := len(pool.numbers))
-            pool.batches.append(column.values)
-            pool.numbers.update(zip(ids, range(start, start + len(ids)), strict=True))
-            return ["kept", tree]
-        firsts = dict(zip(reversed(ids), reversed(range(len(ids))), strict=True))
-        is_known = np.ones(len(ids), np.int8)
-        is_known[[at for key, at in firsts.items() if key not in pool.numbers]] = 0
-        del ids, distinct, firsts
+        pool, values = self._pool, column.values
+        is_known = np.ones(len(values), np.int8)
+        is_known[np.unique(np.fromiter(map(id, values), np.uint64), return_index=True)[1]] = 0
+        is_known |= np.fromiter(map(pool.batch_of.__contains__, map(id, values)), np.int8)
         if is_known.all():
-            return self._same(column)
-        new, known = (column.take(np.flatnonzero(is_known == each).tolist()) for each in (0, 1))
-        return ["mixed", tables.to_tree(is_known), [self._keep(new, encode), self._same(known)]]
+            return _split(column, lambda known: map(pool.batch_of.get, map(id, known)), self._same)
+        if is_known.any():
+            parts = (column.take(np.flatnonzero(is_known == each).tolist()) for each in (0, 1))
+            return ["mixed", tables.to_tree(is_known), [self._keep(part, encode) for part in parts]]
+        pool.batch_of.update(zip(map(id, values), repeat(_OPEN)))
+        tree = encode(column)
+        pool.batch_of.update(zip(map(id, values), repeat(len(pool.batches))))
+        pool.batches.append(values)
+        return ["kept", tree]
 
-    def _same(self, column: _Column) -> Tree:
-        starts = self._pool.starts
-        numbers = list(map(self._pool.numbers.__getitem__, map(id, column.values)))
-        return _split(
-            column._replace(values=numbers),
-            lambda _: (np.searchsorted(starts, numbers, "right") - 1).tolist(),
-            lambda batch, part: ["same", batch, integers_to_tree(np.array(part.values) - starts[batch])],
-        )
+    def _same(self, batch: int, column: _Column) -> Tree:
+        if batch == _OPEN:
+            raise NoTable  # a row holds another, or itself
+        ids = np.fromiter(map(id, self._pool.batches[batch]), np.uint64)
+        order, wanted = ids.argsort(), np.fromiter(map(id, column.values), np.uint64)
+        return ["same", batch, integers_to_tree(order[np.searchsorted(ids, wanted, sorter=order)])]
 
     def _arrays(self, number: Any, column: _Column) -> Tree:
         def blocks(arrays: list[Any]) -> Any:

@@ -18,15 +18,17 @@ A column stands for a list of values, and is a JSON list that starts with its ki
 
 from __future__ import annotations
 
-from base64 import b64decode, b64encode
+from base64 import b64encode
+from binascii import a2b_base64
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, compress, repeat
+from itertools import chain, compress, count, repeat
 from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from distckpt.format.index import Tree
 from distckpt.format.values import records
@@ -62,19 +64,30 @@ class Pool:
     """By `id`, those that are tables."""
     loose: list[Any] = field(default_factory=list)
     """At a save, the values that have trees of their own, so that the tables know nothing of their parts."""
-    numbers: dict[int, int] = field(default_factory=dict)
-    """At a save, by `id`."""
-    starts: list[int] = field(default_factory=list)
-    """At a save, the number of each batch's first object."""
+    batch_of: dict[int, int] = field(default_factory=dict)
+    """At a save, by each object's `id`."""
     packs: list[tuple[str, list[str], list[Tree]]] = field(default_factory=list)
     """At a save, each column of tensors: its label, its keys, and its packs, which are yet to be made."""
     blocks: list[str] = field(default_factory=list)
     """At a save, the keys of the tensors that arrays were copied into."""
 
+    def numbers(self) -> dict[int, int]:
+        """By `id`."""
+        return dict(zip(map(id, chain(*self.batches)), count()))
+
 
 def to_tree(numbers: Numbers) -> Tree:
-    data = numbers.astype(numbers.dtype.newbyteorder("<"), copy=False).tobytes()
-    return [numbers.dtype.name, b64encode(data).decode()]
+    return [numbers.dtype.name, b64encode(numbers.data).decode()]
+
+
+def floats_to_tree(floats: list[float]) -> Tree:
+    """In half the room if that loses no bit, as with most rewards."""
+    wide = np.fromiter(floats, np.float64, len(floats))
+    with np.errstate(all="ignore"):
+        narrow = wide.astype(np.float32)
+        return to_tree(
+            narrow if np.array_equal(narrow.astype(np.float64).view("i8"), wide.view("i8")) else wide
+        )
 
 
 def integers_to_tree(integers: Iterable[int]) -> Tree:
@@ -86,7 +99,7 @@ def integers_to_tree(integers: Iterable[int]) -> Tree:
 
 def from_tree(tree: Tree) -> Numbers:
     name, text = tree
-    return np.frombuffer(b64decode(text, validate=True), np.dtype(NUMBERS[name]).newbyteorder("<"))
+    return np.frombuffer(a2b_base64(text), NUMBERS[name])
 
 
 def counts_from_tree(tree: Tree) -> Numbers:
@@ -140,9 +153,9 @@ def levels(values: Collection[Any]) -> Iterator[tuple[type, Collection[Any]]]:
             group: Collection[Any] = values
             if len(kinds) > 1:
                 group = list(compress(values, map(is_, map(type, values), repeat(kind))))
-            if (depth or kind is not tuple) and not issubclass(kind, np.generic):
-                group = dict(zip(map(id, group), group, strict=True)).values()  # a cycle would multiply them
             yield kind, group
+            if (depth or kind is not tuple) and not issubclass(kind, np.generic | torch.Tensor):
+                group = dict(zip(map(id, group), group, strict=True)).values()  # a cycle would multiply them
             held += _held(kind, group)
         if not (values := held):
             return

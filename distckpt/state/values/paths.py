@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import chain, count, repeat
 from typing import Any, NamedTuple
 
@@ -100,7 +101,7 @@ class Paths:
 
     def _reached_from_outside(self, known: Collection[int]) -> set[int]:
         """Those of the pools' objects that are also among `known`, or in another pool."""
-        pools = [pool.numbers.keys() for pool in self._pools.values()]
+        pools = [pool.batch_of.keys() for pool in self._pools.values()]
         others = ((pool, other) for at, pool in enumerate(pools) for other in (known, *pools[:at]))
         return {key for pool, other in others for key in filter(pool.__contains__, other)}
 
@@ -109,10 +110,14 @@ class Paths:
     ) -> bool:
         if not (in_module or any(map(known.__contains__, keys))) and wanted.isdisjoint(keys):
             for name, pool in self._pools.items():
-                if all(map(pool.numbers.__contains__, keys)):
-                    self.overlaps[name].append(sorted(map(pool.numbers.__getitem__, keys)))
+                if all(map(pool.batch_of.__contains__, keys)):
+                    self.overlaps[name].append(sorted(map(self._numbers[name].__getitem__, keys)))
                     return True
         return False
+
+    @cached_property
+    def _numbers(self) -> dict[str, dict[int, int]]:
+        return {name: pool.numbers() for name, pool in self._pools.items()}
 
     def _label(self, runs: list[tuple[list[int], bool]], tensor_items: set[int]) -> None:
         found, in_runs = self.found, {key for keys, _ in runs for key in keys}

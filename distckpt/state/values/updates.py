@@ -5,11 +5,10 @@ An object at several paths is updated in place only if those led to one object, 
 
 import logging
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, count
 from typing import Any, cast
 
 import msgspec
@@ -17,7 +16,8 @@ import numpy as np
 import torch
 
 from distckpt.errors import StateMismatchError
-from distckpt.format.values.types import MAX_DEPTH
+from distckpt.format.values.tables import SEQUENCES
+from distckpt.format.values.types import LEAVES, MAX_DEPTH
 from distckpt.state import torch_private
 from distckpt.state.models import Models
 from distckpt.state.targets import LoadTargets, malformed
@@ -61,9 +61,22 @@ class _Shared:
                 raise malformed("its field of shared objects is no pair of texts")
         self._paths = sorted(self.labels or ())
 
-    def has_any_under(self, path: str) -> bool:
-        at = bisect_left(self._paths, path)
-        return at < len(self._paths) and self._paths[at].startswith(path)
+    def labelled(self, saved: Any, path: str) -> Mapping[Any, Any]:
+        """The entries of the value at `path` that a labelled path leads through."""
+        start = bisect_left(self._paths, f"{path}[")
+        inside = self._paths[start : bisect_left(self._paths, f"{path}\\", start)]  # the character after "["
+        if not inside:
+            return {}
+        steps = {each[len(path) + 1 :].partition("]")[0] for each in inside}
+        if type(saved) in SEQUENCES:
+            places = (int(each) for each in steps if each.isdecimal() and len(each) < 20)
+            rows = saved if type(saved) is not deque else list(saved)
+            return {at: rows[at] for at in sorted(places) if at < len(rows) and type(rows[at]) not in LEAVES}
+        return {
+            key: each
+            for key, each in containers.entries(saved).items()
+            if repr(key).partition("]")[0] in steps
+        }
 
     def pooled(self, saved: Any) -> Labels | None:
         if (number := self._numbers.get(id(saved))) is None:
@@ -72,7 +85,7 @@ class _Shared:
 
     @cached_property
     def _numbers(self) -> dict[int, int]:
-        return dict(zip(map(id, chain(*self._pool.batches)), count()))
+        return self._pool.numbers()
 
     @cached_property
     def _groups(self) -> dict[int, int]:
@@ -117,45 +130,37 @@ class Updates:
     def offer(self, name: str, saved: Any, load: LoadTargets) -> None:
         """Announce an item's saved value, whose tensors may still be unread.
 
-        What has no live counterpart, and shares nothing with any, needs no pair: it is taken as it is.
+        In a table, what has no live counterpart and shares nothing with any needs no pair: it is taken as is.
         """
-        shared = _Shared(name, load)
+        shared, tables = _Shared(name, load), load.pool.containers.keys()
         labels = shared.labels
         unfinished: list[tuple[_Pair, str, tuple[int, ...]]] = []
-        met: set[int] = set()
-        """The pool's objects that have a live counterpart."""
+        met: set[int] = set()  # the tables' objects that have a live counterpart
 
-        def pair(live: Any, saved: Any, path: str, within: tuple[int, ...], look: bool = False) -> _Pair:
+        def pair(live: Any, saved: Any, path: str, within: tuple[int, ...]) -> _Pair:
             _, kept = load.classes.lacking.get(id(saved), (None, []))
-            was_shared = labels is None or path in labels
-            in_table = look or not load.pool.containers.keys().isdisjoint(within)
-            pooled = (
-                shared.pooled(saved)
-                if in_table and not was_shared and (look or live is not _ABSENT)
-                else None
-            )
+            was_shared, inside = labels is None or path in labels, (*within, id(saved))
+            in_table = labels is not None and not tables.isdisjoint(inside)
+            pooled = None
+            if in_table and not was_shared and (live is not _ABSENT or id(saved) in met):
+                met.update([id(saved)] if (pooled := shared.pooled(saved)) else ())
             own_labels = None if labels is None else pooled or labels.get(path) or Labels(path, path)
             result = _Pair(live, saved, own_labels, was_shared, pooled is not None, kept)
             if id(live) in self.paths.objects:
                 self._claims[self._key(live)].append(result)
-            if pooled and not look:
-                met.add(id(saved))
             if own_labels and (was_shared or pooled):
                 first = self._firsts.setdefault(own_labels.object, result)
                 if not within or (first.live is _ABSENT and live is not _ABSENT):
                     self._firsts[own_labels.object] = result
             if id(saved) in within or len(within) > MAX_DEPTH or is_buffer(saved):
                 return result
-            own, inside = containers.entries(live, is_item=not within), (*within, id(saved))
-            in_bulk = labels is not None and (in_table or id(saved) in load.pool.containers)
-            if in_bulk and not (own or shared.has_any_under(path)):
-                held: Mapping[Any, Any] = {}
-            else:
-                held = containers.entries(saved)
+            own = containers.entries(live, is_item=not within)
+            labelled = shared.labelled(saved, path) if in_table else {}
+            held = containers.entries(saved) if own or not in_table else labelled
             for key, each in held.items():
-                if key not in kept and (not in_bulk or key in own or shared.has_any_under(step(path, key))):
-                    result.entries[key] = pair(own.get(key, _ABSENT), each, step(path, key), inside, look)
-            if in_bulk and not (held and len(held) == len(result.entries)):
+                if key not in kept and (not in_table or key in own or key in labelled):
+                    result.entries[key] = pair(own.get(key, _ABSENT), each, step(path, key), inside)
+            if in_table and (held is labelled or len(held) > len(result.entries)):
                 unfinished.append((result, path, inside))
             return result
 
@@ -164,7 +169,7 @@ class Updates:
             parent, path, inside = unfinished.pop()
             for key, each in containers.entries_holding(parent.saved, met).items():
                 if key not in parent.entries and key not in parent.kept:
-                    parent.entries[key] = pair(_ABSENT, each, step(path, key), inside, look=True)
+                    parent.entries[key] = pair(_ABSENT, each, step(path, key), inside)
 
     def waits_for_modules(self, name: str) -> bool:
         """Whether the item shares memory with one, which has to be loaded first."""
