@@ -256,7 +256,8 @@ def _agreed(through: StoreConnection, willing: bool) -> bool:
 
 
 def _give_up_on(host: bytes, rank: int, peer: int, problem: str) -> None:
-    if host not in _unreachable:
+    until = time.monotonic() + _RETRY_SECONDS
+    if _unreachable.setdefault(host, until) is until:  # the first of several threads
         logger.warning(
             "rank %d could not connect to rank %d with gloo (%s), so their data goes through the job's "
             "store, which is slower. Set GLOO_SOCKET_IFNAME to a network interface on which the nodes reach "
@@ -265,7 +266,7 @@ def _give_up_on(host: bytes, rank: int, peer: int, problem: str) -> None:
             peer,
             problem,
         )
-    _unreachable[host] = time.monotonic() + _RETRY_SECONDS
+    _unreachable[host] = until
 
 
 def _host() -> bytes:
