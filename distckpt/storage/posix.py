@@ -28,6 +28,7 @@ _GATHER_BELOW = 64 << 10
 _GATHER_UP_TO = 512 << 10
 _WRITE_BACK_EVERY = 16 << 20
 _SYNC_FILE_RANGE_WRITE = 2
+_GET_SEALS = 1034  # which a Python that was built on old headers has no name for
 
 
 SILENT_SECONDS = 3600
@@ -201,7 +202,7 @@ def is_in_memory(descriptor: int) -> bool:
         import fcntl
 
         with suppress(OSError):
-            fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+            fcntl.fcntl(descriptor, _GET_SEALS)
             return True
     return False
 

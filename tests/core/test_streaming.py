@@ -15,8 +15,10 @@ import torch
 import distckpt
 from distckpt import CheckpointManager, StorageError
 from distckpt.format import reader
-from distckpt.format.datafile import BLOCK, Checksums
+from distckpt.format.datafile import BLOCK, Checksums, dtype_name
 from distckpt.format.manifest import checksum
+from distckpt.format.memory import bytes_of
+from distckpt.format.writer import _has_nan
 from distckpt.saving.staging import Stage
 from distckpt.storage import posix
 from tests.support.ranks import run_alone
@@ -34,6 +36,17 @@ def test_checksums_do_not_depend_on_how_the_bytes_arrive(size):
         for start, end in pairwise(cuts):
             checksums.add(data[start:end])
         assert checksums.end_extent() == "".join(checksum(data[at:][:BLOCK]) for at in range(0, size, BLOCK))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_nan_is_found_at_any_place_even_behind_infinities(dtype):
+    values = torch.rand(1001, dtype=dtype)
+    values[::7], values[3::7] = torch.inf, -torch.inf
+    assert not _has_nan(bytes_of(values), dtype_name(dtype))
+    for at in range(len(values)):
+        spoiled = values.clone()
+        spoiled[at] = torch.nan if at % 2 else -torch.nan
+        assert _has_nan(bytes_of(spoiled), dtype_name(dtype)), at
 
 
 @pytest.mark.parametrize("threads", [1, 2])
