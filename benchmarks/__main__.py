@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import between_ranks, chart, growth, memory, nodes, speed, trainers
+from benchmarks import between_ranks, chart, growth, memory, nodes, speed, storing, trainers
 from benchmarks.measuring import Setting, recorded
 
 SECTIONS = {
@@ -26,12 +26,13 @@ SECTIONS = {
     "replicas": speed.replicas,
     "trainers": trainers.pause,
     "s3": speed.s3,
+    "upload": storing.upload,
     "nodes": nodes.own_disks,
     "tiny": speed.tiny,
     "reuse": memory.reuse,
     "memory": memory.peaks,
     "growth": growth.sizes,
-    "crowded": growth.crowded_root,
+    "crowded": storing.crowded_root,
     "ranks": growth.many_ranks,
     "crowd": between_ranks.crowds,
     "transport": between_ranks.throughput,

@@ -3,9 +3,8 @@
 import torch
 
 from benchmarks import contenders as c
-from benchmarks.measuring import interleaved, on_ranks, ratio, report, target
+from benchmarks.measuring import on_ranks, ratio, report, target
 from benchmarks.speed import loads, saves
-from benchmarks.workload import tiny_gpt2
 from tests.support import simulation
 
 
@@ -34,28 +33,6 @@ def sizes(setting):
         return saves(field, setting.rounds, after=lambda each: each.finish(), large=False)
 
     report("Pause of an async save of 5,000 small tensors; one process", on_ranks(1, pause)[0])
-
-
-def crowded_root(setting):
-    def measure(place):
-        state = tiny_gpt2("fsdp2")
-        empty, crowded = (
-            c.Ours(state, place, name=name, keep_every=1, keep_best=2, metric="loss")
-            for name in ("an empty root", "a root of 1,000")
-        )
-
-        def save(each):
-            step = next(each.steps)
-            each.manager.save(step, {"loss": 1 / step})
-
-        for _ in range(1000):
-            save(crowded)
-        return interleaved([empty, crowded], 6 * setting.rounds, save, lambda _: empty.clear(), large=False)
-
-    for label, place in (("tmpfs", setting.tmpfs), ("disk", setting.disk)):
-        times = on_ranks(2, lambda _, place=place: measure(place))[0]
-        report(f"Save of a tiny model to {label}; FSDP2, 2 ranks", times)
-        target("growth", ratio(times, *reversed(times)), at_most=2)
 
 
 def many_ranks(setting):

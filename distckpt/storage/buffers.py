@@ -3,14 +3,22 @@
 import io
 import mmap
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 Bytes = bytes | memoryview
 
 
-def allocate(size: int) -> memoryview:
-    """Pages straight from the system, used only once touched. malloc would hoard them in each thread."""
-    return memoryview(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE))[:size]
+def allocate(size: int, huge: bool = True) -> memoryview:
+    """Pages straight from the system, used only once touched. malloc would hoard them in each thread.
+
+    Huge ones are cheaper to touch, but are a waste where only the first few bytes will be.
+    """
+    pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    if huge:
+        with suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)[:size]
 
 
 async def collect(read: Callable[[int], Awaitable[bytes]], size: int | None) -> Bytes:
@@ -27,8 +35,9 @@ async def collect(read: Callable[[int], Awaitable[bytes]], size: int | None) -> 
 class Body(io.RawIOBase):
     """A part as a file to send. aiohttp would copy bytes, or a BytesIO, whole."""
 
-    def __init__(self, data: memoryview) -> None:
-        self._data = data
+    def __init__(self, data: memoryview, copies: bool = True) -> None:
+        """Without `copies`, `read` gives views, which not every client takes."""
+        self._data, self._copies = data, copies
         self._position = 0
 
     def readable(self) -> bool:
@@ -41,10 +50,10 @@ class Body(io.RawIOBase):
         self._position = offset + (0, self._position, len(self._data))[whence]
         return self._position
 
-    def read(self, size: int | None = -1) -> bytes:
+    def read(self, size: int | None = -1) -> Any:
         piece = self._data[self._position :][: None if size is None or size < 0 else size]
         self._position += len(piece)
-        return bytes(piece)
+        return bytes(piece) if self._copies else piece
 
     def close(self) -> None:
         """Do nothing: aiohttp closes what it has sent, and botocore sends it again after a redirect."""

@@ -365,7 +365,7 @@ class Request(Generic[T]):
 
 def _parts(buffers: Iterable[memoryview], size: int | None) -> Iterator[Part]:
     """Cut a stream into parts. The last is known as such only once the stream has ended well."""
-    number, offset, filled, part = 1, 0, 0, allocate(_part_bytes(1, size))
+    number, offset, filled, part = 1, 0, 0, allocate(_part_bytes(1, size), (size or 0) > 1 << 20)
     for buffer in buffers:
         while buffer:
             if filled == len(part):

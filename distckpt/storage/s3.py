@@ -32,6 +32,7 @@ _PASSING_CODES = {
     "SlowDown",
     "Throttling",
     "ThrottlingException",
+    "XAmzContentChecksumMismatch",
     "XAmzContentSHA256Mismatch",
 }
 _LOGIN_CODES = {
@@ -118,7 +119,11 @@ class S3Storage(ObjectStorage):
         return reply
 
     async def _send(self, method: str, data: memoryview, **parameters: Any) -> Any:
-        with Body(data) as body:
+        client = self._client()
+        await client.set_session()
+        events = (await client.get_s3(self._bucket)).meta.events
+        events.register("before-call.s3", _checksum_in_a_header, unique_id=__name__)
+        with Body(data, copies=False) as body:
             return await self._call(method, Body=body, **parameters)
 
     async def _list(self, prefix: str, deep: bool, count: int, page: str | None) -> Page:
@@ -239,6 +244,12 @@ class S3Storage(ObjectStorage):
                     page = partial(page, Prefix=None)  # it takes a prefix for a whole key
                 else:
                     return
+
+
+def _checksum_in_a_header(context: dict[str, Any], **_: Any) -> None:
+    """Over TLS botocore would send it after the body: that takes two more copies, and MinIO then hangs up."""
+    if isinstance(algorithm := context.get("checksum", {}).get("request_algorithm"), dict):
+        algorithm["in"] = "header"
 
 
 def _refusal(error: BaseException) -> Any:

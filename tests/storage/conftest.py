@@ -14,6 +14,7 @@ from tests.support.servers import (  # noqa: F401
     rclone_mount,
     s3,
     seaweedfs,
+    secure_minio,
     sftp,
     small_tmpfs,
     two_mounts,

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from distckpt import CheckpointManager, StorageError
-from distckpt.storage import objects, open_directory, transfers
+from distckpt.storage import eventloop, objects, open_directory, transfers
 from tests.storage import proxy as faults
 from tests.storage.helpers import MIB, get, noise, on, put, through_one_buffer
 from tests.support.servers import BUCKET, KEY, SECRET, s3_client
@@ -153,6 +153,34 @@ def test_a_long_stream_reaches_a_server_that_takes_only_equal_parts(proxy, stora
     storage.publish("file", through_one_buffer(data))
     assert len(refused) == 1
     assert get(storage, "file") == data
+
+
+@on("secure_minio")
+@pytest.mark.parametrize("size", [4, 6 * MIB])
+def test_over_tls_data_goes_as_it_is_and_the_server_checks_it(storage, size):
+    """It fails if botocore changes how it is told where a checksum goes."""
+    sent = []
+
+    def spoil_the_first(request, **_):
+        if request.method == "PUT" and not sent:
+            request.headers.replace_header("x-amz-checksum-crc32", "AAAAAA==")
+            sent.append(None)
+
+    def note(request, **_):
+        if request.method == "PUT":
+            sent.append((request.headers["X-Amz-Content-SHA256"], "Content-Encoding" in request.headers))
+
+    put(storage, "first")
+    client = eventloop.this_loop().clients.get(storage._client_id)
+    client._s3.meta.events.register("before-sign.s3", spoil_the_first)
+    client._s3.meta.events.register("before-send.s3", note)
+    try:
+        put(storage, "file", noise(size))
+    finally:
+        del eventloop.this_loop().clients[storage._client_id]
+    parts = 1 + size // (5 * MIB)
+    assert sent[1:] == [(b"UNSIGNED-PAYLOAD", False)] * (parts + 1)
+    assert get(storage, "file") == noise(size)
 
 
 def test_s3fs_still_has_the_private_parts_that_we_call():

@@ -12,6 +12,7 @@ import itertools
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -38,6 +39,7 @@ TMPFS_BYTES = 16 << 20
 ACCOUNT = "testaccount"
 ACCOUNT_KEY = base64.b64encode(SECRET.encode()).decode()
 NEED_MARKER = ("seaweedfs", "minio", "versioned_minio", "azurite", "sftp", "rclone_mount", "small_tmpfs")
+NEED_MARKER += ("secure_minio",)
 
 _PROGRAMS = Path(__file__).parents[2] / ".venv-servers" / "bin"
 _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -88,6 +90,13 @@ def versioned_minio(request):
     """A root on MinIO, in a bucket that keeps old versions."""
     _require_marker(request)
     return _s3_place(_minio(), f"versioned-{BUCKET}")
+
+
+@pytest.fixture
+def secure_minio(request):
+    """A root on MinIO, over TLS."""
+    _require_marker(request)
+    return secure_minio_place()
 
 
 @pytest.fixture
@@ -154,6 +163,7 @@ def s3_client(place):
         "s3",
         endpoint_url=place.options["endpoint_url"],
         region_name="us-east-1",
+        **place.options.get("client_kwargs", {}),
         aws_access_key_id=KEY,
         aws_secret_access_key=SECRET,
     )
@@ -196,21 +206,42 @@ def seaweedfs_endpoint():
 
 
 @functools.cache
-def _minio():
+def _minio(certificates=None):
     program, directory = _program("minio"), _directory()
     (port,) = free_ports(1)
-    endpoint = f"http://127.0.0.1:{port}"
-    command = [program, "server", directory, f"--address=127.0.0.1:{port}", f"--certs-dir={_directory()}"]
+    endpoint = f"{'https' if certificates else 'http'}://127.0.0.1:{port}"
+    trusted = certificates and f"{certificates}/authority.crt"
+    secure = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=trusted))
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), secure)
+    command = [program, "server", directory, f"--address=127.0.0.1:{port}"]
+    command += [f"--certs-dir={certificates or _directory()}"]
     _start(
         command,
-        lambda: _LOOPBACK.open(f"{endpoint}/minio/health/cluster", timeout=30).status == 200,
+        lambda: opener.open(f"{endpoint}/minio/health/cluster", timeout=30).status == 200,
         MINIO_SETTINGS,
     )
-    client = s3_client(_s3_place(endpoint))
+    client = s3_client(_s3_place(endpoint, trusted=trusted))
     for bucket in (BUCKET, f"versioned-{BUCKET}"):
         client.create_bucket(Bucket=bucket)
     client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
     return endpoint
+
+
+def secure_minio_place():
+    certificates = _certificates()
+    return _s3_place(_minio(certificates), trusted=f"{certificates}/authority.crt")
+
+
+@functools.cache
+def _certificates():
+    import trustme
+
+    directory, authority = _directory(), trustme.CA()
+    authority.cert_pem.write_to_path(f"{directory}/authority.crt")
+    own = authority.issue_cert("127.0.0.1")
+    own.cert_chain_pems[0].write_to_path(f"{directory}/public.crt")
+    own.private_key_pem.write_to_path(f"{directory}/private.key")
+    return directory
 
 
 @functools.cache
@@ -287,8 +318,9 @@ def _mount(source, *flags):
     return mount
 
 
-def _s3_place(endpoint, bucket=BUCKET):
+def _s3_place(endpoint, bucket=BUCKET, trusted=None):
     options = {"endpoint_url": endpoint, "key": KEY, "secret": SECRET}
+    options |= {"client_kwargs": {"verify": trusted}} if trusted else {}
     return Place(f"s3://{bucket}/{uuid.uuid4().hex}/run", options)
 
 
