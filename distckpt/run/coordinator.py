@@ -141,7 +141,9 @@ class Coordinator:
         """The run's checkpoints, packed for the other ranks."""
         timeline = self.history.timeline()
         live = timeline.live
-        if self._mirror:
+        if view := self.history.mirror:
+            if timeline.held_from != view.held_from:  # the root's watchers hold nothing in the mirror
+                timeline = Timeline(timeline.entries, held_from=view.held_from)
             going = {
                 each for each in timeline.expired(self.retention) if each.storage is not self.history.root
             }

@@ -45,7 +45,9 @@ class Retention(Rules):
 
     def contenders(self, checkpoints: Sequence[C], best: Sequence[C]) -> list[C]:
         """Those that stay by displacing others: the last, the best, and the ways back from a divergence."""
-        return [*checkpoints[-1:], *self.resumable(checkpoints), *best]
+        # After a rollback to a slim checkpoint, that may be the newest healthy one.
+        healthy = (each for each in reversed(checkpoints) if not _has_problem(each))
+        return [*checkpoints[-1:], *self.resumable(checkpoints), *best, *filter(_is_slim, islice(healthy, 1))]
 
     def resumable(self, checkpoints: Sequence[C]) -> list[C]:
         """Those that stay whole. Slim ones take none of their places."""
@@ -70,11 +72,7 @@ class Retention(Rules):
 def newest_finite(checkpoints: Sequence[C]) -> C | None:
     """The newest whole checkpoint that has metrics, all finite."""
     for each in reversed(checkpoints):
-        if (
-            each.metrics
-            and all(map(math.isfinite, each.metrics.values()))
-            and not getattr(each, "slim", None)
-        ):
+        if each.metrics and all(map(math.isfinite, each.metrics.values())) and not _is_slim(each):
             return each
     return None
 
@@ -87,13 +85,19 @@ def newest_healthy(checkpoints: Sequence[C]) -> C | None:
         if not health.problem:
             return each
     judged = zip(reversed(checkpoints), reversed(health_of(checkpoints)), strict=True)
-    return next(
-        (each for each, health in judged if not health.problem and not getattr(each, "slim", None)), None
-    )
+    return next((each for each, health in judged if not health.problem and not _is_slim(each)), None)
 
 
 def _whole_newest_first(checkpoints: Sequence[C]) -> Iterator[C]:
-    return (each for each in reversed(checkpoints) if not getattr(each, "slim", None))
+    return (each for each in reversed(checkpoints) if not _is_slim(each))
+
+
+def _is_slim(checkpoint: Scored) -> bool:
+    return bool(getattr(checkpoint, "slim", None))
+
+
+def _has_problem(checkpoint: Scored) -> bool:
+    return bool((health := getattr(checkpoint, "health", None)) and health.problem)
 
 
 def health_of(checkpoints: Sequence[Scored]) -> list[Health]:

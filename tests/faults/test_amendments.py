@@ -342,3 +342,11 @@ def test_bad_arguments_are_refused(root):
         with pytest.raises(kind, match=message):
             call()
     assert names(root) == ["step-00000001"] and amended(root) == []
+
+
+def test_a_watcher_of_the_root_does_not_list_what_the_mirror_is_about_to_prune(root, tmp_path):
+    with closing(distckpt.watch(root)), Run(root, mirror=tmp_path / "mirror", keep_last=1) as run:
+        run.save(1)
+        shutil.rmtree(run.wait().path)
+        run.save(2)
+        assert steps(run.checkpoints()) == [2]

@@ -209,3 +209,13 @@ def test_the_prune_command_slims_and_ls_shows_it(root, capsys):
 def test_a_bad_slim_to_is_refused(root, slim_to, kind):
     with pytest.raises(kind, match="slim_to"):
         job(root, slim_to=slim_to)
+
+
+@pytest.mark.parametrize(("other", "kept"), [(1, [3]), (float("nan"), [1, 3])])
+def test_a_slim_checkpoint_stays_while_it_is_the_newest_healthy_one(root, other, kept):
+    with job(root, keep_every=None, keep_best=1, metric="loss") as run:
+        run.save(1, loss=2, other=1)
+        run.save(2, loss=3, other=1)
+        run.load(1, only=["weights"])
+        run.save(3, loss=1, other=other)
+    assert steps_in(root) == kept
