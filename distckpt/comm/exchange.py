@@ -106,7 +106,7 @@ class Leader(Exchange):
         late: list[int] = []
         awaited = set(self._answered)
         silence, reminder = _Silence(self.boxes.timeout, call.patient), Reminder(call)
-        for waited in polls(2):
+        for waited in polls(self.boxes.size):
             for rank, note in self.boxes.notes(awaited).items():
                 meeting = note.turn if opens else members[rank].meeting
                 if note.offer is not None and note.turn > self._answered[rank] and note.meeting == meeting:
@@ -157,7 +157,7 @@ class Leader(Exchange):
             return
         # This process may host the store and exit next, so see that the others have their answers.
         unread = dict(self._present)
-        for waited in polls(2):
+        for waited in polls(self.boxes.size):
             for rank, note in self.boxes.notes(unread).items():
                 if note.turn > unread[rank].turn or note.offer is None:
                     del unread[rank]

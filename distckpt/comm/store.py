@@ -204,7 +204,7 @@ class Mailboxes:
         late, reminder = list(range(1, self.size)), Reminder(call)
         deadline = Deadline(self.timeout)
         try:
-            for waited in polls(2):
+            for waited in polls(self.size):
                 late = [rank for rank, note in self.notes(late).items() if not note.beat]
                 if not late or deadline.passed:
                     break
