@@ -125,7 +125,8 @@ def gathered(setting):
         ]
         return saves(field, setting.rounds)
 
-    report("Full save of sharded state to disk; FSDP2, 2 ranks", on_ranks(2, measure)[0])
+    report("Full save of sharded state to disk; FSDP2, 2 ranks", times := on_ranks(2, measure)[0])
+    target("against a sharded save", ratio(times, *reversed(times)), at_most=1.4)
 
 
 def single(setting):

@@ -140,7 +140,7 @@ class GlooConnection:
         try:
             options = gloo._Options()
             options._threads = 0  # they only run collectives
-            options._timeout = timedelta(seconds=min(CONNECT_SECONDS, timeout / 2))
+            options._timeout = timedelta(seconds=CONNECT_SECONDS)
             place = {"hostname": "127.0.0.1"} if same_host else _own_place(through.boxes.store)
             options._devices = [gloo.create_device(**place, lazy_init=False)]
             self._group = gloo(rendezvous, through.side, 2, options)
