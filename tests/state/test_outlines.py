@@ -5,13 +5,14 @@ The oracle is a capture that remembers nothing.
 
 import random
 import weakref
+from functools import partial
 
 import msgspec
 import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import distckpt
@@ -136,6 +137,17 @@ def test_each_kind_of_change_is_noticed(change):
     check_noticed(run.state, run.outlines, lambda: CHANGES[change](run))
 
 
+def test_a_frozen_parameter_that_becomes_computed_is_noticed():
+    model = Model().requires_grad_(False)
+    check_noticed({"model": model}, {}, lambda: hook(model, lambda state: state.update(a=model.a.clone())))
+
+
+def test_a_new_name_for_an_option_that_state_is_tied_to_is_noticed():
+    run = Run()
+    (options := run.optimizer.param_groups[1])["count"] = run.first["step"]
+    check_noticed(run.state, run.outlines, lambda: options.update(steps=options.pop("count")))
+
+
 def test_changes_in_any_order_are_noticed():
     rng = random.Random(0)
     for _ in range(25):
@@ -171,10 +183,16 @@ def test_a_change_of_wrapper_mesh_or_placement_is_noticed():
             (mesh, [Shard(1)]),
             (square, [Replicate(), Shard(1)]),
             (type(mesh)("cpu", [1, 0]), [Shard(1)]),
-            (mesh, [Shard(1)]),
+            (mesh, [Shard(0)]),
         ]:
             spread = DTensor.from_local(torch.ones(4, 4), where, placements, run_check=False)
-            check_noticed(state, outlines, lambda spread=spread: setattr(model, "x", spread))
+            check_noticed(state, outlines, partial(setattr, model, "x", spread))
+        # Neither of these changes rank 0's shard.
+        shard = torch.ones(4 - mesh.get_rank(), 4)
+        uneven = DTensor.from_local(shard, mesh, [Shard(0)], run_check=False, shape=(7, 4), stride=(4, 1))
+        check_noticed(state, outlines, partial(setattr, model, "x", uneven))
+        model.x, summed = (DTensor.from_local(shard, mesh, [each]) for each in (Replicate(), Partial()))
+        check_noticed(state, outlines, partial(setattr, model, "x", summed))
 
     on(2, job)
 
