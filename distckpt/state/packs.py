@@ -1,17 +1,24 @@
-"""The small tensors of a table, stored end to end in a few large ones. They are loaded apart again."""
+"""A table's small tensors and arrays lie end to end in blocks. A load gives each its own memory again."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
-from itertools import accumulate
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import partial
+from itertools import accumulate, pairwise, repeat, starmap
+from operator import setitem
+from typing import Any
 
+import numpy as np
 import torch
 
+from distckpt.format.datafile import dtype_name
 from distckpt.format.index import Dims
 from distckpt.format.memory import bytes_of, copy_into, host_bytes, is_flat, region
 from distckpt.format.snapshot import Piece, Shards, Targets, TensorSpec
+from distckpt.format.values.table_decoder import Blocks
 from distckpt.format.values.table_encoder import BLOCK_BYTES
 from distckpt.format.values.tables import Pool, integers_to_tree, shapes_to_tree
+from distckpt.format.values.types import NUMBERS
 from distckpt.state.adapter import free_key
 from distckpt.state.shards import on_xla, synchronize
 
@@ -52,43 +59,67 @@ def _in_blocks(members: list[tuple[int, Shards]]) -> Iterator[list[tuple[int, Sh
             start, size = end, 0
 
 
-class Packs:
-    """Those of one saved item."""
+class Packs(Blocks):
+    """Those of one saved item, as its untrusted tables describe them."""
 
     def __init__(self, read: Callable[[str], torch.Tensor]) -> None:
-        """`read` gives a tensor that a stored one will be read into."""
+        """`read` gives a new tensor that a stored one will be read into."""
         self.specs: dict[str, TensorSpec] = {}
         """By key, the tensors that are inside others. Another rank may have stored one under the same key."""
         self._read = read
-        self._blocks: dict[str, tuple[torch.Tensor, list[str]]] = {}
+        self._blocks: dict[str, tuple[torch.Tensor, Callable[[], None]]] = {}
+        self._targets: Targets = {}
+
+    def arrays(self, key: str, shapes: list[Dims]) -> list[Any]:
+        block = self._block(key, shapes)
+        arrays = list(map(np.empty, shapes, repeat(np.dtype(NUMBERS[dtype_name(block.dtype)]))))
+        self._blocks[key] = block, partial(_fill_arrays, arrays, block, shapes)
+        return arrays
 
     def add(self, key: str, members: list[str], shapes: list[Dims]) -> None:
-        """From an untrusted table."""
-        if key in members:
-            raise ValueError("a pack is inside a pack")
-        block, count = self._read(key), len(self.specs) + len(members)
+        block, count = self._block(key, shapes), len(self.specs) + len(members)
+        self._blocks[key] = block, partial(self._fill_tensors, members, block, shapes)
         specs = {shape: TensorSpec(block.dtype, shape) for shape in set(shapes)}
         self.specs.update(zip(members, map(specs.__getitem__, shapes), strict=True))
-        if key in self._blocks or len(self.specs) != count or not self._blocks.keys().isdisjoint(members):
+        if len(self.specs) != count or any(map(self._blocks.__contains__, members)):
             raise ValueError("a tensor is stored twice")
-        if block.shape != (sum(map(math.prod, shapes)),):
-            raise ValueError("tensors do not add up to their pack")
-        self._blocks[key] = block, members
 
-    def take(self, targets: Targets) -> Callable[[], None]:
-        """Remove the packed tensors' targets, and give what fills them once the others are read."""
-        own = {key: targets.pop(key) for key in self.specs if key in targets}
+    def take(self, targets: Targets) -> None:
+        """Remove the targets of the packed tensors, which no reader knows."""
+        self._targets.update({key: targets.pop(key) for key in self.specs if key in targets})
 
-        def fill() -> None:
-            while self._blocks:
-                _, (block, members) = self._blocks.popitem()
-                shapes = [self.specs[key].shape for key in members]
-                starts = accumulate(map(math.prod, shapes), initial=0)
-                for key, shape, start in zip(members, shapes, starts, strict=False):
-                    for piece in own.pop(key, ()):
-                        _fill(piece, block, start, shape)
+    def unpack(self) -> None:
+        """Once the other targets are filled."""
+        while self._blocks:
+            _, (block, fill) = self._blocks.popitem()
+            fill()
+            block.untyped_storage().resize_(0)
 
-        return fill
+    def _block(self, key: str, shapes: list[Dims]) -> torch.Tensor:
+        if key in self._blocks or key in self.specs:
+            raise ValueError("a block is used twice")
+        sizes = (math.prod(shape) * count for shape, count in Counter(shapes).items())
+        if (block := self._read(key)).numel() != sum(sizes):
+            raise ValueError("a block's parts do not add up to it")
+        return block
+
+    def _fill_tensors(self, members: list[str], block: torch.Tensor, shapes: list[Dims]) -> None:
+        starts, flat = accumulate(map(math.prod, shapes), initial=0), block.view(-1)
+        for key, shape, start in zip(members, shapes, starts, strict=False):
+            for piece in self._targets.pop(key, ()):
+                _fill(piece, flat, start, shape)
+
+
+def _fill_arrays(arrays: list[Any], block: torch.Tensor, shapes: list[Dims]) -> None:
+    if not block.numel():
+        return
+    flat = np.frombuffer(bytes_of(block), arrays[0].dtype)
+    if len(set(shapes)) == 1 and len(shapes[0]) < 16:
+        parts: Iterable[Any] = flat.reshape(-1, *shapes[0])
+    else:
+        bounds = pairwise(accumulate(map(math.prod, shapes), initial=0))
+        parts = map(np.ndarray.reshape, map(flat.__getitem__, starmap(slice, bounds)), shapes)
+    deque(map(setitem, arrays, repeat(...), parts), 0)
 
 
 def _fill(piece: Piece, block: torch.Tensor, start: int, shape: Dims) -> None:

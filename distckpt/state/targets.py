@@ -29,14 +29,15 @@ class LoadTargets:
         self.composites = Assembly(self)
         self.after_reading: list[Callable[[], object]] = []
         self.saved = saved
-        self.pool, self.packs = Pool(), Packs(self._array)
+        self.pool, self.packs = Pool(), Packs(partial(self.fresh, dense=True))
         self.locator = Locator()
         self.targets: Targets = {}
         self.missing: list[str] = []
         self.unclaimed: list[str] = []
         self.mismatched: dict[str, str] = {}
         self._allow_pickle = allow_pickle
-        self._given: dict[str, torch.Tensor] = {}
+        self.given: dict[str, torch.Tensor] = {}
+        """By key, the tensors that `decode` has put into values."""
         self._arrays: dict[str, torch.Tensor] = {}
         self._staged: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -94,10 +95,10 @@ class LoadTargets:
         """
 
         def get_tensor(key: str) -> torch.Tensor:
-            if key not in self._given:
+            if key not in self.given:
                 with _outside_inference_mode():
-                    self._given[key] = (place or self.fresh)(key)
-            return self._given[key]
+                    self.given[key] = (place or self.fresh)(key)
+            return self.given[key]
 
         return decode(
             tree,
@@ -106,19 +107,17 @@ class LoadTargets:
             get_array=self._array,
             get_composite=getattr(place, "composite", None) or partial(self.composites.new, like=like),
             classes=self.classes,
-            unpack=self.packs.add,
+            blocks=self.packs,
             pool=self.pool,
         )
 
     def forget(self, keys: Iterable[str]) -> None:
         """Have `decode` ask anew for these tensors, rather than tie them to those that it gave before."""
         for key in keys:
-            self._given.pop(key, None)
+            self.given.pop(key, None)
 
     def _array(self, key: str) -> torch.Tensor:
         """However often a tree names an array, it takes its memory once."""
-        if key in self.packs.specs:
-            raise malformed(f"the tensor {key!r:.200} is packed, and is named as an array")
         if key not in self._arrays:
             self._arrays[key] = self.fresh(key, dense=True)
         return self._arrays[key]
@@ -131,10 +130,10 @@ class LoadTargets:
         return self.finish(lambda: None)
 
     def finish(self, apply: Callable[[], None]) -> Restore:
-        unpack = self.packs.take(self.targets)
+        self.packs.take(self.targets)
 
         def run() -> None:
-            unpack()
+            self.packs.unpack()
             for live, staged in self._staged:
                 live.copy_(staged)
             for step in self.after_reading:
@@ -143,7 +142,9 @@ class LoadTargets:
 
         for record, fields in self.classes.lacking.values():
             self.missing += [f"{type(record).__name__}.{name}" for name in fields]
-        return Restore(self.targets, run, self.missing, self.unclaimed, self.mismatched, unpack=unpack)
+        return Restore(
+            self.targets, run, self.missing, self.unclaimed, self.mismatched, unpack=self.packs.unpack
+        )
 
 
 def _outside_inference_mode() -> AbstractContextManager[None]:

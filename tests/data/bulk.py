@@ -61,7 +61,7 @@ OBSERVATIONS = [
     *BUFFERS,
     lambda r: [r.random() for _ in range(r.randrange(8))],
     lambda r: {"image": BUFFERS[0](r), "speed": r.random()},
-    lambda r: {key: BUFFERS[5](r) for key in r.sample([1, "1", (2, None), Action.LEFT], 2)},
+    lambda r: {key: BUFFERS[5](r) for key in r.sample([1, "a", (2, None), Action.LEFT], 2)},
     lambda r: collections.deque([BUFFERS[0](r)], r.choice([None, 3])),
     lambda r: r.choice([collections.OrderedDict, collections.Counter])(a=r.randrange(9)),
     lambda r: collections.defaultdict(r.choice([list, None]), a=[1]),

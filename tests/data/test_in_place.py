@@ -201,3 +201,9 @@ def test_an_objects_own_loading_code_gets_new_containers(tmp_path):
     save(tmp_path, {"history": History(1, 2)})
     load(tmp_path, {"history": (fresh := History())})
     assert fresh.losses == distckpt.read(tmp_path)["history"]["losses"] == [1, 2]
+
+
+def test_a_tensor_that_was_read_into_for_one_path_is_not_filled_for_another(tmp_path):
+    save(tmp_path, {"notes": (saved := {"1": torch.tensor(1), 1: torch.tensor(2)})})
+    load(tmp_path, {"notes": (fresh := {1: torch.tensor(0)})})
+    assert fresh == saved

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import os
 import random
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -102,6 +103,25 @@ def test_loading_code_gets_from_a_table_what_it_gets_from_the_general_encoding(t
             memory = [value.data_ptr() for _, value in walk(fresh.content) if torch.is_tensor(value)]
             results += [described(fresh.content), list(map(memory.index, memory))]
     assert differences(results[:6], results[6:]) == []
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_what_the_program_holds_of_a_full_buffer_is_updated_as_ever(tmp_path, fewest, seed):
+    results = []
+    for count in (16, 10**9):
+        fewest(count)
+        save(root := tmp_path / str(count), state_of(seed, 1, 30))
+        for content in (1, 2):
+            r, fresh = random.Random(seed), state_of(seed, content, 30)
+            kept = [value for path, value in walk(fresh) if len(path) > 2 and r.random() < 0.05]
+            for at, value in enumerate(kept):
+                if isinstance(value, np.ndarray):
+                    kept[at] = r.choice([lambda it: it, lambda it: it[...], weakref.ref])(value)
+            value = None
+            load(root, fresh)
+            kept = [each() if isinstance(each, weakref.ref) else each for each in kept]
+            results.append(described([fresh, kept], {}))
+    assert differences(results[:2], results[2:]) == []
 
 
 def version_of(checkpoint):

@@ -14,7 +14,8 @@ from torch.torch_version import TorchVersion
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.manifest import printable
 from distckpt.format.values import records
-from distckpt.format.values.types import LEAVES, NAMESPACES
+from distckpt.format.values.tables import MAPPINGS, SEQUENCES, levels
+from distckpt.format.values.types import FEWEST_ROWS, LEAVES, NAMESPACES
 
 _LEAVES = {*LEAVES, torch.Tensor, torch.nn.Parameter}
 
@@ -99,6 +100,8 @@ def _contents(value: Any) -> Iterable[Any]:
         return [context, *(getattr(value, name) for name in names)]
     if records.kind_of(type(value)):
         return records.take_apart(value)[1:]
+    if type(value) in (*SEQUENCES, *MAPPINGS) and len(value) >= FEWEST_ROWS:
+        return _in_bulk(value)
     if isinstance(value, dict):
         return [*value, *value.values()]
     if isinstance(value, list | tuple | set | frozenset | deque):
@@ -111,6 +114,19 @@ def _contents(value: Any) -> Iterable[Any]:
     if type(value).__name__ in ("TypeAliasType", "NewType"):
         return [getattr(value, "__value__", None), getattr(value, "__supertype__", None)]
     return [vars(value)] if type(value) in NAMESPACES.values() else ()
+
+
+def _in_bulk(container: Any) -> Iterable[Any]:
+    """What is worth a visit, at any depth. Where `levels` sees all that objects hold, their class will do."""
+    for kind, group in levels([container]):
+        if kind in MAPPINGS:
+            yield from (key for each in group for key in each if type(key) not in LEAVES)
+        elif kind in (*SEQUENCES, np.ndarray) or issubclass(kind, np.generic):
+            continue
+        elif records.kind_of(kind) in (records.DATACLASS, records.NAMED_TUPLE):
+            yield kind
+        else:
+            yield from group
 
 
 def _annotations(cls: type) -> list[Any]:

@@ -22,10 +22,10 @@ from distckpt.errors import (
     StateMismatchError,
     UnsupportedValueError,
 )
-from distckpt.format.index import Dims, Tree
+from distckpt.format.index import Tree
 from distckpt.format.values import generators, records
 from distckpt.format.values.classes import Classes
-from distckpt.format.values.table_decoder import from_table
+from distckpt.format.values.table_decoder import Blocks, from_table
 from distckpt.format.values.tables import TABLE_DEPTH, Pool
 from distckpt.format.values.types import (
     COLLECTIONS,
@@ -45,9 +45,6 @@ _PLAIN = {type(None), bool, int, float, str}
 _FLOATS = ("nan", "inf", "-inf")
 _SCALAR_KINDS = {"b": bool, "i": int, "u": int, "f": float, "c": complex, "U": str, "S": bytes}
 
-Unpack = Callable[[str, list[str], list[Dims]], None]
-"""Is told that a tensor holds others end to end, with their keys and shapes, before they are asked for."""
-
 
 class Decoder:
     """One walk over one tree."""
@@ -59,10 +56,10 @@ class Decoder:
         get_composite: Callable[[Tree], Any] | None,
         classes: Classes,
         allow_pickle: bool,
-        unpack: Unpack | None,
+        blocks: Blocks,
         pool: Pool,
     ) -> None:
-        self.pool, self._unpack = pool, unpack
+        self.pool, self.blocks = pool, blocks
         self._in_table = False
         self._get_composite = get_composite
         self._classes = classes
@@ -155,12 +152,8 @@ class Decoder:
         self._depth, self._hashed = outer, False
         return values
 
-    def tensors(self, keys: list[str], packs: list[tuple[str, list[str], list[Dims]]]) -> list[Any]:
-        for key, members, shapes in packs:
-            if self._unpack is None:
-                raise ValueError("packed tensors where none can be")
-            self._unpack(_exactly(str, key), members, shapes)
-        return list(map(self._get_tensor, keys))
+    def get_tensor(self, key: str) -> torch.Tensor:
+        return self._get_tensor(key)
 
     def objects(self, form: Tree, columns: list[Sequence[Any]], hashed: bool) -> list[Any]:
         kind, names, name = form
@@ -213,12 +206,12 @@ class Decoder:
         text, fold, zone = _exactly(list, body)
         return kind.fromisoformat(text).replace(fold=fold, tzinfo=_zone(zone))
 
-    def array(self, key: Tree) -> np.ndarray[Any, Any]:
+    def _array(self, key: Tree) -> np.ndarray[Any, Any]:
         return self._get_array(_exactly(str, key)).numpy()
 
     def _raw_array(self, body: Tree) -> np.ndarray[Any, Any]:
         dtype, shape, key = _exactly(list, body)
-        return _view(self.array(key), self._dtype(dtype), _shape(shape))
+        return _view(self._array(key), self._dtype(dtype), _shape(shape))
 
     def _listed_array(self, body: Tree, dtype: str) -> np.ndarray[Any, Any]:
         shape, items = _exactly(list, body)
@@ -366,7 +359,7 @@ _TAGS: dict[str, Callable[[Decoder, Tree], Any]] = {
     "dtype": lambda _, body: TORCH_DTYPES[body],
     "device": lambda _, body: torch.device(_exactly(str, body)),
     "size": lambda _, body: torch.Size(_ints(body)),
-    "array": Decoder.array,
+    "array": Decoder._array,
     "raw_array": Decoder._raw_array,
     "object_array": partial(Decoder._listed_array, dtype="O"),
     "string_array": partial(Decoder._listed_array, dtype="T"),
@@ -388,7 +381,7 @@ def decode(
     get_array: Callable[[str], torch.Tensor] | None = None,
     get_composite: Callable[[Tree], Any] | None = None,
     classes: Classes | None = None,
-    unpack: Unpack | None = None,
+    blocks: Blocks | None = None,
     pool: Pool | None = None,
 ) -> Any:
     """Rebuild a value from an untrusted tree. Its tensors may be filled afterwards.
@@ -403,7 +396,7 @@ def decode(
             get_composite,
             classes or Classes(),
             allow_pickle,
-            unpack,
+            blocks or Blocks(),
             pool or Pool(),
         )
         return decoder.decode(tree)

@@ -10,22 +10,32 @@ from itertools import islice, repeat
 from operator import setitem
 from typing import Any, Protocol
 
-import numpy as np
-
 from distckpt.format.index import Dims, Tree
 from distckpt.format.values import records, tables
 from distckpt.format.values.tables import MAPPINGS, SEQUENCES, Pool, counts_from_tree
 from distckpt.format.values.types import MAX_COLLISIONS, collide
 
 
+class Blocks:
+    """The tensors that hold a table's arrays and small tensors end to end. This one has none."""
+
+    def arrays(self, key: str, shapes: list[Dims]) -> list[Any]:
+        """New arrays, which may be filled afterwards."""
+        raise ValueError("a block where none can be")
+
+    def add(self, key: str, members: list[str], shapes: list[Dims]) -> None:
+        """Learn of tensors, by key, before they are asked for."""
+        raise ValueError("a block where none can be")
+
+
 class Source(Protocol):
     """What a table needs of the decoder."""
 
     pool: Pool
+    blocks: Blocks
 
     def inside_table(self, trees: Tree, hashed: bool) -> list[Any]: ...
-    def array(self, key: Tree) -> np.ndarray[Any, Any]: ...
-    def tensors(self, keys: list[str], packs: list[tuple[str, list[str], list[Dims]]]) -> list[Any]: ...
+    def get_tensor(self, key: str) -> Any: ...
     def objects(self, form: Tree, columns: list[Sequence[Any]], hashed: bool) -> list[Any]: ...
 
 
@@ -65,11 +75,12 @@ def _column(source: Source, column: Tree, hashed: bool) -> Sequence[Any]:
             source.pool.batches.append(values := list(_column(source, inner, hashed)))
         case ["same", batch, picks]:
             values = list(_pick(source.pool.batches[batch], picks))
-        case ["arrays", key, shapes]:
-            values = _arrays(source.array(key).reshape(-1), shapes)
+        case ["arrays", str(key), shapes]:
+            values = source.blocks.arrays(key, _shapes(shapes))
         case ["tensors", list(keys), list(packs)] if {str}.issuperset(map(type, keys)):
-            found = [(key, list(_pick(keys, places)), _shapes(shapes)) for key, shapes, places in packs]
-            values = source.tensors(keys, found)
+            for key, shapes, places in packs:
+                source.blocks.add(key, list(_pick(keys, places)), _shapes(shapes))
+            values = list(map(source.get_tensor, keys))
         case _:
             raise ValueError("not a column")
     return values
@@ -87,18 +98,6 @@ def _shapes(tree: Tree) -> list[Dims]:
         if math.prod(size or 1 for size in shape) >= 2**58:
             raise ValueError("a shape is too large")
     return list(_pick(list(map(tuple, distinct)), picks))
-
-
-def _arrays(block: np.ndarray[Any, Any], tree: Tree) -> list[Any]:
-    shapes = _shapes(tree)
-    if len(tree[0]) == 1 and 0 < len(shapes[0]) < 16:
-        return list(block.reshape(len(shapes), *shapes[0]))
-    arrays, start = [], 0
-    for shape, size in zip(shapes, map(math.prod, shapes), strict=True):
-        arrays.append(block[start : (start := start + size)].reshape(shape))
-    if start != len(block):
-        raise ValueError("arrays do not add up to their tensor")
-    return arrays
 
 
 def _fields(source: Source, form: Tree, columns: list[Sequence[Any]], hashed: bool) -> list[Any]:

@@ -25,7 +25,7 @@ FEWEST_OBJECTS = 4096
 """A container with fewer in it gains little, and release 0.1.0 can read it as it is."""
 
 BLOCK_BYTES = 8 << 20
-"""Loaded arrays are views of their block, so a buffer that drops its oldest frees a block at a time."""
+"""A load frees each block once it has copied from it, so it needs little more memory than the values do."""
 
 _LARGEST_ARRAY = 256 << 10
 _MOST_FIELDS = 64
@@ -56,7 +56,7 @@ class _Column(NamedTuple):
 
 def as_table(pool: Pool, encoder: Encoder, container: Any) -> Tree | None:
     """None for one that is better off as it is."""
-    if type(container) not in (*SEQUENCES, *MAPPINGS) or not _is_bulk(container):
+    if not is_bulk(container):
         return None
     path, depth = encoder.key_path(), encoder.depth
     try:
@@ -68,8 +68,10 @@ def as_table(pool: Pool, encoder: Encoder, container: Any) -> Tree | None:
     return {"table": column}
 
 
-def _is_bulk(container: Any) -> bool:
+def is_bulk(container: Any) -> bool:
     """Judged by a typical row, so that a dict of settings beside one buffer is not."""
+    if type(container) not in (*SEQUENCES, *MAPPINGS) or len(container) < FEWEST_ROWS:
+        return False
     rows = container.values() if (is_mapping := type(container) in MAPPINGS) else container
     kinds = set(map(type, rows))
     if is_mapping and LEAVES.issuperset(kinds):

@@ -24,7 +24,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, compress, count, repeat
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -144,24 +144,33 @@ def _extent(column: Tree, batches: list[Extent]) -> Extent:
     raise ValueError("not a column")
 
 
+def by_type(values: Collection[Any]) -> Iterator[tuple[type, Collection[Any]]]:
+    """Those that are no numbers or text."""
+    kinds = set(map(type, values))
+    for kind in kinds - LEAVES:
+        yield (
+            kind,
+            list(compress(values, map(is_, map(type, values), repeat(kind)))) if kinds != {kind} else values,
+        )
+
+
 def levels(values: Collection[Any]) -> Iterator[tuple[type, Collection[Any]]]:
-    """Those of these values that are no numbers or text, by type; then what they hold; and so on."""
+    """These values `by_type`; then what they hold; and so on."""
     for depth in range(MAX_DEPTH + 1):
-        kinds = set(map(type, values))
         held: list[Any] = []
-        for kind in kinds - LEAVES:
-            group: Collection[Any] = values
-            if len(kinds) > 1:
-                group = list(compress(values, map(is_, map(type, values), repeat(kind))))
+        for kind, group in by_type(values):
             yield kind, group
+            if kind is np.ndarray:
+                group = list(compress(group, map(attrgetter("dtype.hasobject"), group)))
             if (depth or kind is not tuple) and not issubclass(kind, np.generic | torch.Tensor):
                 group = dict(zip(map(id, group), group, strict=True)).values()  # a cycle would multiply them
-            held += _held(kind, group)
+            held += held_by(kind, group)
         if not (values := held):
             return
 
 
-def _held(kind: type, group: Collection[Any]) -> Iterable[Any]:
+def held_by(kind: type, group: Collection[Any]) -> Iterable[Any]:
+    """All that these values of one type hold, but for keys and the members of sets."""
     if kind in SEQUENCES:
         return chain.from_iterable(group)
     if kind in MAPPINGS:

@@ -33,7 +33,7 @@ def entries(value: Any, is_item: bool = False) -> Mapping[Any, Any]:
     So is all that a long container holds, if no part of it can change.
     """
     kind = type(value)
-    if kind is np.ndarray or (kind in _LISTED and len(value) >= FEWEST_ROWS and not _holds_mutable(value)):
+    if kind is np.ndarray or (kind in _LISTED and len(value) >= FEWEST_ROWS and not holds_mutable(value)):
         return {}
     if kind in _DICTS or (
         is_item and isinstance(value, Mapping) and records.kind_of(kind) != records.OMEGACONF
@@ -50,6 +50,8 @@ def entries(value: Any, is_item: bool = False) -> Mapping[Any, Any]:
 
 def entries_holding(value: Any, ids: set[int]) -> Mapping[Any, Any]:
     """Those of its `entries` that are or hold one of these objects, and some of their neighbours."""
+    if not ids:
+        return {}
     if len(held := entries(value)) < FEWEST_ROWS:
         return held
     keys, values, size = list(held), list(held.values()), 1 + len(held) // 1024
@@ -61,7 +63,7 @@ def entries_holding(value: Any, ids: set[int]) -> Mapping[Any, Any]:
     return found
 
 
-def _holds_mutable(container: Any) -> bool:
+def holds_mutable(container: Any) -> bool:
     held = container.values() if isinstance(container, dict) else container
     return any(is_mutable(next(iter(group))) for _, group in levels(held))
 
@@ -147,6 +149,13 @@ def equal(one: Any, other: Any) -> bool:
     """In types and bits. Of a sharded tensor, it looks at this rank's shard."""
     if one is other:
         return True
+    if (kind := type(one)) is type(other):  # the commonest, without the work of encoding them
+        if kind in LEAVES:
+            return bool(repr(one) == repr(other) if kind is float else one == other)
+        if kind is tuple:
+            return len(one) == len(other) and all(map(equal, one, other))
+        if kind is np.ndarray and one.dtype.kind in "biufc" and one.size < 4096:
+            return (one.dtype, one.shape) == (other.dtype, other.shape) and one.tobytes() == other.tobytes()
     try:
         (tree, tensors), (other_tree, others) = _flat(one), _flat(other)
     except UnsupportedValueError:

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from distckpt.format.values.table_encoder import is_bulk
 from distckpt.format.values.tables import Pool, levels
 from distckpt.format.values.types import MAX_DEPTH
 from distckpt.state import torch_private
 from distckpt.state.models import Models
 from distckpt.state.shards import Locator
-from distckpt.state.values.containers import entries, entries_holding, is_mutable
+from distckpt.state.values.containers import entries, entries_holding, holds_mutable, is_mutable
+from distckpt.state.values.references import reachable_otherwise
 
 
 class Group(NamedTuple):
@@ -43,8 +45,13 @@ class _Visit(NamedTuple):
 class Paths:
     """One walk over the items that are plain values, which are given as `{name: value}`."""
 
-    def __init__(self, items: Mapping[str, Any], models: Models, pools: Mapping[str, Pool]) -> None:
-        """`pools` are those of a save. What only one item's tables reach is left for them to tell."""
+    def __init__(
+        self, items: Mapping[str, Any], models: Models, pools: Mapping[str, Pool] | None = None
+    ) -> None:
+        """`pools` are those of a save. What only one item's tables reach is left for them to tell.
+
+        For a load, there are none. It leaves out the rows of long containers that nothing else leads to.
+        """
         self.groups: dict[int, Group] = {}
         """By `id`, for what is reached by several paths."""
         self.labels: dict[str, dict[str, Labels]] = {name: {} for name in items}
@@ -56,7 +63,9 @@ class Paths:
         self.objects: dict[int, Any] = {}
         self.in_modules: set[int] = set()
         """The tensors and arrays whose memory is a module's."""
-        self._pools = pools
+        self._is_load = pools is None
+        self._pools = pools = pools or {}
+        self._rows: dict[int, Mapping[Any, Any]] = {}
         tables = [
             each for name in sorted(items) for each in self._walk(_Visit(name, repr(name), items[name], ()))
         ]
@@ -79,6 +88,10 @@ class Paths:
                 self._search(table, wanted)
         self._label(runs, {id(item) for item in items.values() if isinstance(item, torch.Tensor)})
 
+    def entries(self, value: Any, is_item: bool) -> Mapping[Any, Any]:
+        """Those that the walk has followed."""
+        return self._rows[id(value)] if id(value) in self._rows else entries(value, is_item)
+
     def _walk(self, visit: _Visit) -> Iterator[_Visit]:
         """Notes all that is outside tables, and gives those."""
         if is_mutable(visit.value) or not visit.within:
@@ -86,7 +99,12 @@ class Paths:
         if visit.item in self._pools and id(visit.value) in self._pools[visit.item].containers:
             yield visit
         else:
-            for each in _inside(visit, entries(visit.value, is_item=not visit.within)):
+            if self._is_load and type(value := visit.value) is not tuple and is_bulk(value):
+                rows = value.values() if isinstance(value, dict) else value
+                self._rows[id(value)] = entries_holding(
+                    value, reachable_otherwise(rows) if holds_mutable(value) else set()
+                )
+            for each in _inside(visit, self.entries(visit.value, is_item=not visit.within)):
                 yield from self._walk(each)
 
     def _search(self, visit: _Visit, wanted: set[int]) -> None:

@@ -106,10 +106,12 @@ class Updates:
         """For each object that was saved at several paths, the one that the others are to follow."""
         self._results: dict[int, Any] = {}
         self._filled: set[int] = set()
+        self._read: set[int] = set()
+        """The live tensors that were read into. Paths can clash, so that may have been for another."""
 
     @cached_property
     def paths(self) -> Paths:
-        return Paths(self.items, self._models, {})
+        return Paths(self.items, self._models)
 
     def must_wait(self, name: str, load: LoadTargets) -> Callable[[torch.Tensor, bool], bool]:
         """Tells the live tensors of which only the saved values can say whether they are to be filled."""
@@ -134,6 +136,7 @@ class Updates:
         """
         shared, tables = _Shared(name, load), load.pool.containers.keys()
         labels = shared.labels
+        self._read.update(filter(self.paths.objects.__contains__, map(id, load.given.values())))
         unfinished: list[tuple[_Pair, str, tuple[int, ...]]] = []
         met: set[int] = set()  # the tables' objects that have a live counterpart
 
@@ -154,7 +157,7 @@ class Updates:
                     self._firsts[own_labels.object] = result
             if id(saved) in within or len(within) > MAX_DEPTH or is_buffer(saved):
                 return result
-            own = containers.entries(live, is_item=not within)
+            own = self.paths.entries(live, is_item=not within)
             labelled = shared.labelled(saved, path) if in_table else {}
             held = containers.entries(saved) if own or not in_table else labelled
             for key, each in held.items():
@@ -217,7 +220,9 @@ class Updates:
     def _write(self, claims: list[_Pair]) -> bool:
         """Fill buffers that may overlap, and undo it unless each then holds what was saved for it."""
         # A saved tensor that is a live one was read in place, for this path or for one that it was tied to.
-        if not all(id(each.saved) not in self.paths.objects and self._fits(each) for each in claims):
+        if not all(
+            self._read.isdisjoint((id(each.saved), id(each.live))) and self._fits(each) for each in claims
+        ):
             return False
         pairs = [(self._local(each.live), self._local(each.saved)) for each in claims]
         before = [
