@@ -58,7 +58,9 @@ def differing(plan: Plan, offers: Iterable[Evidence]) -> list[Key]:
     return list(found)
 
 
-def check(ranks: Ranks, snapshot: Mapping[str, ItemSnapshot], plan: Plan, outcome: Outcome) -> list[Key]:
+def check(
+    ranks: Ranks, snapshot: Mapping[str, ItemSnapshot], plan: Plan, outcome: Outcome | None
+) -> list[Key]:
     """The same on all ranks, in a phase of its own: only a new plan tells them what to fingerprint."""
     if not plan.replicated:
         return []

@@ -1,6 +1,7 @@
 """The pipeline of `save_file`: one object into one file, safely."""
 
 import copy
+import logging
 from collections import UserDict
 from collections.abc import Callable
 from functools import partial
@@ -11,14 +12,18 @@ import torch
 from distckpt.comm.ranks import Ranks
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.index import Sharing
+from distckpt.format.reporting import some
 from distckpt.format.single_file import safetensors_content, torch_content
 from distckpt.format.snapshot import ItemSnapshot, Shards, TensorSpec
+from distckpt.saving import replicas
 from distckpt.saving.gathering import gathering
 from distckpt.saving.ownership import WriteAssignment
 from distckpt.saving.plan import compare, holdings_of, make_plan, share_of
 from distckpt.state.composites import ordinary
 from distckpt.state.shards import Locator, on_xla, shards_of, synchronize
 from distckpt.storage import Storage
+
+logger = logging.getLogger("distckpt")
 
 _ITEM = "obj"
 
@@ -30,6 +35,13 @@ def write_file(ranks: Ranks, obj: Any, target: tuple[Storage, str] | None) -> No
         found = _Tensors(obj, ranks.leads)
         snapshot = {_ITEM: ItemSnapshot("value", tensors=found.shards)}
         plan = make_plan(ranks, holdings_of(snapshot), "full", "")
+    if (differing := replicas.check(ranks, snapshot, plan, None)) and ranks.leads:
+        logger.warning(
+            "ranks hold different values of what a placement replicates: %s. The file gets the first "
+            "replica's. If they should be equal, check that their gradients are synchronised. To keep each "
+            "rank's, use a CheckpointManager.",
+            some([key or "the tensor" for _, key in differing]),
+        )
     with ranks.together("comparing tensors"):
         contents = compare(ranks, share := share_of(snapshot, {}, plan), plan)
         mine = ranks.scatter(contents.assignments if contents else [], list[WriteAssignment], None, None)[0]

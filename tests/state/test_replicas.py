@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import (
     PostLocalSGDState,
@@ -187,3 +188,20 @@ def test_replicas_are_compared_within_each_pipeline_stage(tmp_path):
         assert_same(fresh.state_dict(), model.state_dict())
 
     on(4, run)
+
+
+@pytest.mark.parametrize("name", ["file.pt", "file.safetensors"])
+def test_save_file_warns_of_replicas_that_differ_and_writes_the_first(tmp_path, caplog, name):
+    def rank_main():
+        mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+        tensors = {key: DTensor.from_local(torch.zeros(2), mesh, [Replicate()]) for key in ("bias", "weight")}
+        distckpt.save_file(tensors, tmp_path / name)
+        assert said(caplog) == []
+        tensors["weight"].to_local().add_(1 + rank)
+        distckpt.save_file(tensors, tmp_path / name)
+        return said(caplog)
+
+    (warning,), others = on(2, rank_main)
+    assert "weight" in warning and "bias" not in warning and others == []
+    written = (torch.load if name == "file.pt" else load_file)(tmp_path / name)
+    assert written["weight"].tolist() == [1, 1]
