@@ -81,6 +81,31 @@ def test_a_view_of_a_weight_does_not_overwrite_the_model(tmp_path, factor):
     assert (fresh.total.data_ptr() == new.weight.data_ptr()) is (factor == 1)
 
 
+class Anchored(Keeping):
+    """It starts at its anchor, which it does not save."""
+
+    def __init__(self, hold, in_place):
+        super().__init__(torch.ones(2))
+        self.anchor, self.in_place = hold(self.total), in_place
+
+    def step(self):
+        self.total = (self.total.add_ if self.in_place else self.total.add)(self.anchor[0].clone())
+        return self.total.tolist()
+
+
+@pytest.mark.parametrize("budget", [4, 1 << 20])
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("hold", [lambda it: it, lambda it: it[:1], lambda it: {0: it.detach()}])
+def test_an_unsaved_attribute_follows_a_tensor_only_if_it_did_at_the_save(
+    tmp_path, monkeypatch, hold, in_place, budget
+):
+    monkeypatch.setattr(handover, "_BUDGET", budget)
+    saved, fresh = Anchored(hold, in_place), Anchored(hold, in_place)
+    saved.step()
+    carry(tmp_path, {"it": saved}, {"it": fresh})
+    assert [fresh.step(), fresh.step()] == [saved.step(), saved.step()]
+
+
 def test_a_large_tensor_takes_no_second_copy(tmp_path, monkeypatch):
     monkeypatch.setattr(handover, "_BUDGET", 4)
     fresh, given = Keeping(torch.zeros(2)), {}

@@ -27,7 +27,7 @@ from distckpt.state.models import Models
 from distckpt.state.packs import pack
 from distckpt.state.saved import whole_value
 from distckpt.state.targets import LoadTargets, tensor_key
-from distckpt.state.values import containers
+from distckpt.state.values import aliases, containers
 from distckpt.state.values.handover import Handover
 from distckpt.state.values.paths import Paths
 from distckpt.state.values.reuse import TensorReuse, is_trained
@@ -84,7 +84,10 @@ class StatefulAdapter(Adapter):
         return None
 
     def capture(self) -> ItemSnapshot:
-        return self._capture()[0]
+        snapshot, _ = self._capture()
+        if snapshot.tensors and type(self) is StatefulAdapter:
+            snapshot.notes.update(aliases.note_on(self.obj))
+        return snapshot
 
     def _capture(self) -> tuple[ItemSnapshot, Pool]:
         return capture_value(
@@ -109,7 +112,8 @@ class StatefulAdapter(Adapter):
         return is_trained(tensor)
 
     def _must_wait(self, load: LoadTargets) -> Callable[[torch.Tensor, bool], bool]:
-        return lambda *_: False
+        were_apart = aliases.were_apart(self.obj, load.saved)
+        return lambda tensor, must_stay: not must_stay and were_apart(tensor)
 
 
 class PlainItems:

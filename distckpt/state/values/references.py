@@ -19,9 +19,8 @@ from distckpt.state.values.containers import is_mutable
 def reachable_otherwise(rows: Collection[Any]) -> set[int]:
     """The `id`s of those that can change. `rows` are all that the container holds."""
     references, exposed = _references(rows)
-    references.append(probe := [])
-    holder = [probe]
-    del probe
+    holder: list[object] = [[]]  # of a probe that nothing else holds
+    references += holder
     ids = np.fromiter(map(id, references), np.uint64)
     _, first, inverse, counts = np.unique(ids, return_index=True, return_inverse=True, return_counts=True)
     # Each reference counts twice, as it is in our list too. The probe shows what the counting itself adds.
