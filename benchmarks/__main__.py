@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import between_ranks, chart, growth, memory, nodes, speed, storing, trainers
+from benchmarks import between_ranks, chart, growth, memory, nodes, speed, storing, trainers, values
 from benchmarks.measuring import Setting, recorded
 
 SECTIONS = {
@@ -29,6 +29,8 @@ SECTIONS = {
     "upload": storing.upload,
     "nodes": nodes.own_disks,
     "tiny": speed.tiny,
+    "values": values.bulk,
+    "python": values.beside_python,
     "reuse": memory.reuse,
     "memory": memory.peaks,
     "growth": growth.sizes,
