@@ -212,8 +212,6 @@ class FsspecStorage(RemoteStorage):
     def publish(self, path: str, content: Content, size: int | None = None) -> None:
         full, directory = self._full(path), posixpath.dirname(path)
         self._sweep(directory)
-        # The inherited mv is a copy, after taking both names for patterns.
-        move = "cp_file" if self._class.mv is fsspec.AbstractFileSystem.mv else "mv"
 
         def attempt() -> None:
             temporary = self._full(posixpath.join(directory, posix.temporary_name()))
@@ -221,7 +219,7 @@ class FsspecStorage(RemoteStorage):
                 self._write(temporary, content, size)
                 self._progress()
                 with suppress(NotImplementedError):
-                    self._call(move, temporary, full)
+                    self._move(temporary, full)
                     return
             finally:
                 with suppress(Exception):
@@ -231,6 +229,10 @@ class FsspecStorage(RemoteStorage):
             self._write(full, content, size)
 
         self._retry("write", path, attempt)
+
+    def _move(self, source: str, target: str) -> None:
+        # The inherited mv is a copy, after taking both names for patterns.
+        self._call("cp_file" if self._class.mv is fsspec.AbstractFileSystem.mv else "mv", source, target)
 
     def _sweep(self, directory: str) -> None:
         """Remove the temporary files of killed writers, if that works at the first attempt."""

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import random
+import socket
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from time import monotonic, sleep
@@ -101,7 +102,8 @@ def diagnose(error: BaseException) -> Fault:
         return Fault(Kind.FULL, reason)
     if code in _PASSING or isinstance(error, ConnectionError | TimeoutError):
         return Fault(Kind.PASSING, reason)
-    return Fault(Kind.LASTING, reason)
+    no_answer = isinstance(error, socket.gaierror) and code == socket.EAI_AGAIN  # from the name server
+    return Fault(Kind.PASSING if no_answer else Kind.LASTING, reason)
 
 
 def checked(path: str) -> str:

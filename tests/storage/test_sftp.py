@@ -1,14 +1,19 @@
 """A real SFTP server, over a connection that breaks."""
 
+import socket
+import threading
 from contextlib import closing
 
+import paramiko
 import pytest
 import torch
 
 from distckpt import CheckpointManager, StorageError
 from distckpt.storage import eventloop, open_directory
+from tests.core.helpers import raiser
 from tests.storage.helpers import MIB, get, noise, on, operations, put, read_range
 from tests.storage.proxy import Relay
+from tests.unattended.support import eventually
 
 pytestmark = on("sftp")
 
@@ -74,3 +79,41 @@ def test_a_wrong_password_fails_at_once(place):
     with pytest.raises(StorageError, match="Authentication failed") as caught:
         open_directory(place.url, place.options | {"password": "not-the-password"}).listing()
     assert "tried" not in str(caught.value)
+
+
+@pytest.mark.parametrize("key", [None, "unknown"])
+def test_a_login_with_no_usable_key_fails_at_once_and_leaves_no_connection(place, tmp_path, key):
+    options = place.options | {"password": None}
+    if key:
+        paramiko.ECDSAKey.generate().write_private_key_file(tmp_path / key)
+        options["key_filename"] = str(tmp_path / key)
+    before = set(threading.enumerate())
+    with pytest.raises(StorageError, match="could not log in") as caught:
+        open_directory(place.url, options).within(600).listing()
+    assert "tried" not in str(caught.value)
+    eventually(lambda: set(threading.enumerate()) <= before)
+
+
+def test_a_name_server_that_does_not_answer_is_asked_again(place, monkeypatch):
+    failures = [socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")]
+
+    def look_up(*args, real=socket.getaddrinfo):
+        if failures:
+            raise failures.pop()
+        return real(*args)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    assert open_directory(place.url, place.options).listing() == ([], []) and not failures
+
+
+def test_a_server_with_only_the_plain_rename_takes_checkpoints_and_replaces_no_file(place, monkeypatch):
+    monkeypatch.setattr(paramiko.SFTPClient, "posix_rename", raiser(OSError("Operation unsupported")))
+    with CheckpointManager(place.url, {}, keep_last=1, storage_options=place.options) as manager:
+        manager.save(1)
+        manager.save(2)
+        assert manager.resume() == 2
+    storage = open_directory(place.url, place.options)
+    storage.publish("file", lambda: [b"old"])
+    with pytest.raises(StorageError, match="refuses the rename"):
+        storage.publish("file", lambda: [b"new"])
+    assert get(storage, "file") == b"old" and storage.listing().files == ["file"]
