@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from distckpt.cli.terminal import Styled, UsageError, json_number
+from distckpt.cli.terminal import Styled, UsageError
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, CorruptCheckpointError
 from distckpt.process.places import open_directory
 from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, step_of
@@ -92,17 +92,6 @@ def label(entry: Entry) -> str:
 def brief(entry: Entry) -> dict[str, Any]:
     """How every command's JSON names a checkpoint."""
     return {"path": entry.url, "step": entry.step}
-
-
-def facts(entry: Entry) -> dict[str, Any]:
-    manifest = entry.manifest
-    return brief(entry) | {
-        "created": manifest.created.isoformat() if manifest else None,
-        "format": manifest.format if manifest else None,
-        "world_size": manifest.world_size if manifest else None,
-        "size_bytes": entry.size_bytes,
-        "metrics": {name: json_number(value) for name, value in entry.metrics.items()},
-    }
 
 
 def describe_metrics(metrics: Mapping[str, float]) -> str:

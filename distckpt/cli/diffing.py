@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from distckpt.cli import arguments, terminal
+from distckpt.cli.facts import Facts
 from distckpt.cli.leaves import Leaf, describe, leaves, ranks_of
 from distckpt.cli.terminal import Status, Styled, UsageError, json_number
 from distckpt.format.datafile import DTYPES
@@ -69,7 +70,7 @@ def _compare(a: Entry, b: Entry, wanted: Sequence[str], progress: Progress) -> R
         ]
         items.append({"name": name, "compared": repeated.total(), "differences": differences})
     same = not any(item["differences"] for item in items)
-    return {"a": arguments.facts(a), "b": arguments.facts(b), "same": same, "items": items}
+    return {"a": Facts.of(a).as_json(), "b": Facts.of(b).as_json(), "same": same, "items": items}
 
 
 def _pairs(sides: Sequence[StoredCheckpoint], name: str) -> Iterator[tuple[int, list[_Pair]]]:

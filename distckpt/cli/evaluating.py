@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from distckpt.api import evaluating
 from distckpt.cli import arguments, terminal
+from distckpt.cli.facts import Facts
 from distckpt.cli.terminal import Status, UsageError
 from distckpt.loading.selection import find
 from distckpt.run.catalog import Entry, examine, is_checkpoint_directory
@@ -61,6 +62,6 @@ def _metric(pair: str) -> tuple[str, float]:
 
 def _show(entry: Entry, as_json: bool) -> None:
     if as_json:
-        terminal.as_json(arguments.facts(entry) | {"pinned": entry.amendments.pinned})
+        terminal.as_json(Facts.of(entry).as_json() | {"pinned": entry.amendments.pinned})
     else:
         terminal.say(entry.url)

@@ -8,6 +8,7 @@ from typing import Any
 
 from distckpt.checkpoint import describe_size
 from distckpt.cli import arguments, terminal
+from distckpt.cli.facts import Facts
 from distckpt.cli.leaves import Leaf, describe, leaves, ranks_of
 from distckpt.cli.terminal import Status, Styled
 from distckpt.format.datafile import DTYPES
@@ -30,7 +31,7 @@ def run(path: str, step: str | None, wanted: Sequence[str], as_json: bool) -> in
         return Status.OK
     entry, items = with_checkpoint(storage, arguments.which(storage, step), partial(_read, wanted))
     if as_json:
-        terminal.as_json(arguments.facts(entry) | {"items": items})
+        terminal.as_json(Facts.of(entry).as_json() | {"items": items})
         return Status.OK
     _show_summary(entry, items)
     for item in items:

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from distckpt.checkpoint import describe_age, describe_size
 from distckpt.cli import arguments, terminal
-from distckpt.cli.terminal import Cell, Status, Styled
+from distckpt.cli.facts import Facts, headings
+from distckpt.cli.terminal import Cell, Status
 from distckpt.format.reporting import counted
 from distckpt.run.catalog import Entry, examine, is_checkpoint_directory
 from distckpt.run.history import Timeline, survey
@@ -31,7 +31,7 @@ def run(root: str, as_json: bool) -> int:
         best = next(iter(Retention.of(latest.manifest).ranked(timeline.live)), None)
     if as_json:
         rows = [
-            arguments.facts(entry)
+            Facts.of(entry).as_json()
             | {"status": statuses[entry.name], "detail": entry.detail() or None}
             | {"latest": entry is latest, "best": entry is best, "pinned": entry.amendments.pinned}
             | {"slim": entry.slim}
@@ -52,18 +52,10 @@ def _show(
     metrics = sorted(common, key=lambda name: (name != metric, -common[name]))[:_MOST_METRICS]
     rows: list[list[Cell]] = []
     for entry in entries:
-        marks = ", ".join(mark for mark, holder in marked.items() if holder is entry)
-        rows.append(
-            [
-                str(entry.step),
-                describe_age(entry.manifest.created.timestamp()) if entry.manifest else "",
-                describe_size(entry.size_bytes),
-                *(f"{entry.metrics[name]:.6g}" if name in entry.metrics else "" for name in metrics),
-                Styled(marks, "bold green") if marks else arguments.styled(statuses[entry.name]),
-                ", ".join(["pinned"] * entry.amendments.pinned + ["slim"] * bool(entry.slim)),
-            ]
-        )
-    terminal.table([">STEP", ">AGE", ">SIZE", *(f">{name}" for name in metrics), "STATUS", "NOTE"], rows)
+        marks = [mark for mark, holder in marked.items() if holder is entry]
+        note = ", ".join(["pinned"] * entry.amendments.pinned + ["slim"] * bool(entry.slim))
+        rows.append([*Facts.of(entry).row(metrics, statuses[entry.name], marks), note])
+    terminal.table([*headings(metrics), "NOTE"], rows)
     notes = [f"{arguments.label(entry)}: {text}" for entry in entries if (text := entry.detail())]
     if more := len(common) - len(metrics):
         notes.append(f"{counted(more, 'more metric')}: see `distckpt inspect` or --json.")

@@ -4,13 +4,13 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import msgspec
 
-from distckpt.checkpoint import describe_age, describe_size
+from distckpt.checkpoint import describe_size
 from distckpt.cli import arguments, terminal
-from distckpt.cli.terminal import Cell, Styled, json_number
+from distckpt.cli.facts import Facts, headings
+from distckpt.cli.terminal import Styled
 from distckpt.convert.foreign import seal
 from distckpt.convert.foreign.folders import TRAINER_FOLDER, layout_of, read_trainer_state
 from distckpt.convert.foreign.seal import Folder, State
@@ -37,7 +37,7 @@ def ls(storage: Storage, as_json: bool) -> None:
     marked = {"best": _best(good), "latest": good[-1] if good else None}
     if as_json:
         rows = [
-            _facts(each)
+            _facts(each).as_json()
             | {"status": _status(each), "detail": _detail(each)}
             | {mark: each is marked[mark] for mark in ("latest", "best")}
             for each in folders
@@ -45,19 +45,11 @@ def ls(storage: Storage, as_json: bool) -> None:
         terminal.as_json({"root": storage.url(), "checkpoints": rows})
         return
     metrics = _scores(folders)[:4]
-    table: list[list[Cell]] = []
-    for each in folders:
-        marks = ", ".join(mark for mark, holder in marked.items() if holder is each)
-        table.append(
-            [
-                str(each.step),
-                describe_age(each.seal.created.timestamp()) if each.seal else "",
-                describe_size(sum(each.source.sizes.values())),
-                *(f"{each.metrics[name]:.6g}" if name in each.metrics else "" for name in metrics),
-                Styled(marks, "bold green") if marks else arguments.styled(_status(each)),
-            ]
-        )
-    terminal.table([">STEP", ">AGE", ">SIZE", *(f">{name}" for name in metrics), "STATUS"], table)
+    table = [
+        _facts(each).row(metrics, _status(each), [mark for mark in marked if marked[mark] is each])
+        for each in folders
+    ]
+    terminal.table(headings(metrics), table)
     for detail in filter(None, map(_detail, folders)):
         terminal.say(detail)
 
@@ -68,7 +60,7 @@ def inspect(storage: Storage, step: str | None, wanted: Sequence[str], as_json: 
     items = [{"name": name, "file": parts[name]} for name in arguments.chosen_items(wanted, parts)]
     if as_json:
         files = [{"path": path, "size_bytes": sizes[path]} for path in sorted(sizes)]
-        terminal.as_json(_facts(folder) | {"items": items, "files": files})
+        terminal.as_json(_facts(folder).as_json() | {"items": items, "files": files})
         return
     terminal.say(Styled(folder.source.url(), "bold"))
     terminal.say(
@@ -165,13 +157,7 @@ def _detail(folder: Folder) -> str | None:
     return next(map(str, folder.damage.problems), None)
 
 
-def _facts(folder: Folder) -> dict[str, Any]:
-    return {
-        "path": folder.source.url(),
-        "step": folder.step,
-        "created": folder.seal.created.isoformat() if folder.seal else None,
-        "format": "trainer",
-        "world_size": folder.seal.world_size if folder.seal else None,
-        "size_bytes": sum(folder.source.sizes.values()),
-        "metrics": {name: json_number(value) for name, value in folder.metrics.items()},
-    }
+def _facts(folder: Folder) -> Facts:
+    created, world_size = (folder.seal.created, folder.seal.world_size) if folder.seal else (None, None)
+    size = sum(folder.source.sizes.values())
+    return Facts(folder.source.url(), folder.step, created, "trainer", world_size, size, folder.metrics)
