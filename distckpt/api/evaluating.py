@@ -13,7 +13,8 @@ from distckpt.loading.selection import find
 from distckpt.process.places import open_directory
 from distckpt.run.amending import amend, follow
 from distckpt.run.amendments import LateMetrics
-from distckpt.run.catalog import Entry, examine, is_checkpoint_directory, require_root, step_of
+from distckpt.run.catalog import Entry, examine, step_of
+from distckpt.run.roots import is_checkpoint_directory, require_root
 from distckpt.storage import PathLike, require_directory
 from distckpt.storage.base import DEFAULT_TIMEOUT
 

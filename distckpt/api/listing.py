@@ -5,8 +5,8 @@ from typing import Any
 
 from distckpt.checkpoint import Checkpoint
 from distckpt.process.places import keeping_threads, open_directory
-from distckpt.run.catalog import require_root
 from distckpt.run.history import survey
+from distckpt.run.roots import require_root
 from distckpt.storage import PathLike, require_directory
 
 

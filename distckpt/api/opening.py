@@ -15,14 +15,15 @@ from distckpt.errors import CheckpointPathError, StorageError, name_ranks
 from distckpt.format.manifest import Format
 from distckpt.format.reporting import counted
 from distckpt.run import probe
-from distckpt.run.catalog import require_root
 from distckpt.run.coordinator import Coordinator, Run
 from distckpt.run.disks import operations
 from distckpt.run.disks.placement import Placement, Sighting
 from distckpt.run.disks.union import Disks
-from distckpt.run.history import History, MirrorView, warn_of_outage
+from distckpt.run.history import History
 from distckpt.run.mirror.uploads import Uploaders, upload_for_rank_0
+from distckpt.run.mirror_view import MirrorView, warn_of_outage
 from distckpt.run.retention import Retention
+from distckpt.run.roots import require_root
 from distckpt.storage import PathLike, Storage, open_directories, require_directory
 
 logger = logging.getLogger("distckpt")

@@ -7,7 +7,8 @@ from typing import Any
 from distckpt.cli.terminal import Styled, UsageError
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError, CorruptCheckpointError
 from distckpt.process.places import open_directory
-from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, step_of
+from distckpt.run.catalog import Condition, Entry, examine, step_of
+from distckpt.run.roots import is_checkpoint_directory
 from distckpt.storage import Storage
 
 _STYLES = {

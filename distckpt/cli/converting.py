@@ -9,9 +9,10 @@ from distckpt.cli.terminal import Status, UsageError
 from distckpt.errors import CheckpointNotFoundError
 from distckpt.format.reporting import counted
 from distckpt.loading.selection import with_checkpoint
-from distckpt.run.catalog import Entry, is_checkpoint_directory
+from distckpt.run.catalog import Entry
 from distckpt.run.history import survey
 from distckpt.run.retention import Retention
+from distckpt.run.roots import is_checkpoint_directory
 from distckpt.storage import Storage
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}

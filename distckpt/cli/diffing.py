@@ -15,7 +15,8 @@ from distckpt.format.index import Index
 from distckpt.format.reporting import Meter, Progress, counted
 from distckpt.format.stored import StoredCheckpoint
 from distckpt.loading.selection import with_checkpoint
-from distckpt.run.catalog import Entry, is_checkpoint_directory
+from distckpt.run.catalog import Entry
+from distckpt.run.roots import is_checkpoint_directory
 
 _MOST_ROWS = 12
 

@@ -9,7 +9,8 @@ from distckpt.cli import arguments, terminal
 from distckpt.cli.facts import Facts
 from distckpt.cli.terminal import Status, UsageError
 from distckpt.loading.selection import find
-from distckpt.run.catalog import Entry, examine, is_checkpoint_directory
+from distckpt.run.catalog import Entry, examine
+from distckpt.run.roots import is_checkpoint_directory
 
 
 def path(given: str, step: str | None, as_json: bool) -> int:

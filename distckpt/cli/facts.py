@@ -23,11 +23,10 @@ class Facts(NamedTuple):
 
     @classmethod
     def of(cls, entry: Entry) -> Facts:
-        manifest = entry.manifest
-        recorded = (
-            (manifest.created, manifest.format, manifest.world_size) if manifest else (None, None, None)
-        )
-        return cls(entry.url, entry.step, *recorded, entry.size_bytes, entry.metrics)
+        own = cls(entry.url, entry.step, None, None, None, entry.size_bytes, entry.metrics)
+        if (manifest := entry.manifest) is None:
+            return own
+        return own._replace(created=manifest.created, format=manifest.format, world_size=manifest.world_size)
 
     def as_json(self) -> dict[str, Any]:
         return self._asdict() | {

@@ -6,9 +6,10 @@ from distckpt.cli import arguments, terminal
 from distckpt.cli.facts import Facts, headings
 from distckpt.cli.terminal import Cell, Status
 from distckpt.format.reporting import counted
-from distckpt.run.catalog import Entry, examine, is_checkpoint_directory
+from distckpt.run.catalog import Entry, examine
 from distckpt.run.history import Timeline, survey
 from distckpt.run.retention import Retention
+from distckpt.run.roots import is_checkpoint_directory
 
 _MOST_METRICS = 4
 

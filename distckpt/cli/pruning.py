@@ -13,10 +13,11 @@ from distckpt.cli.terminal import Status, UsageError
 from distckpt.errors import StepConflictError
 from distckpt.format.reporting import Meter, Progress, counted
 from distckpt.run import pruning, slimming
-from distckpt.run.catalog import Catalog, Condition, Entry, require_root, was_pruned
+from distckpt.run.catalog import Catalog, Condition, Entry
 from distckpt.run.history import Timeline
 from distckpt.run.pruning import Plan
 from distckpt.run.retention import Retention, newest_healthy
+from distckpt.run.roots import require_root, was_pruned
 
 _SETTLING_SECONDS = 1.0
 """A new save's directory comes before its marker, and another node's files may show after its manifest."""

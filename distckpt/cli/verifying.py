@@ -13,8 +13,9 @@ from distckpt.cli.terminal import Status
 from distckpt.errors import CheckpointNotFoundError, CheckpointPathError
 from distckpt.format.reporting import Meter, Progress
 from distckpt.process.places import open_directory
-from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, was_pruned
+from distckpt.run.catalog import Condition, Entry, examine
 from distckpt.run.history import survey
+from distckpt.run.roots import is_checkpoint_directory, was_pruned
 from distckpt.storage import Storage
 
 if TYPE_CHECKING:

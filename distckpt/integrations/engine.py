@@ -13,7 +13,8 @@ from distckpt.api.options import option_names, seconds
 from distckpt.comm.failures import Call
 from distckpt.comm.ranks import Ranks, connected
 from distckpt.errors import CheckpointError
-from distckpt.run.catalog import is_checkpoint_directory, step_of
+from distckpt.run.catalog import step_of
+from distckpt.run.roots import is_checkpoint_directory
 from distckpt.state import rng
 from distckpt.storage import PathLike, Storage, open_directory
 

@@ -8,9 +8,10 @@ from typing import TypeVar
 
 from distckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
 from distckpt.run import messages
-from distckpt.run.catalog import Condition, Entry, examine, is_checkpoint_directory, second_looks, was_pruned
+from distckpt.run.catalog import Condition, Entry, examine, second_looks
 from distckpt.run.history import History, Timeline, name_steps, no_fallback
 from distckpt.run.retention import Retention
+from distckpt.run.roots import is_checkpoint_directory, was_pruned
 from distckpt.storage import Storage, require_directory
 
 logger = logging.getLogger("distckpt")

@@ -30,7 +30,8 @@ from distckpt.format.snapshot import ItemSnapshot
 from distckpt.loading.matching import LoadRequest, Readable, match
 from distckpt.loading.pipeline import apply, read
 from distckpt.process.threads import collector_paused
-from distckpt.run.catalog import is_checkpoint_directory, step_of
+from distckpt.run.catalog import step_of
+from distckpt.run.roots import is_checkpoint_directory
 from distckpt.state.adapter import MODULE, Capture, innermost
 from distckpt.state.modules.adapter import ModuleAdapter
 from distckpt.storage import Storage

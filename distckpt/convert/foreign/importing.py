@@ -38,10 +38,10 @@ from distckpt.format.manifest import LARGEST_MANIFEST, step_number
 from distckpt.format.reporting import Meter, Progress, some
 from distckpt.format.snapshot import ItemSnapshot, SavedItem
 from distckpt.process.places import open_directory
-from distckpt.run.catalog import require_root
 from distckpt.run.coordinator import Coordinator, Run
 from distckpt.run.history import History, survey
 from distckpt.run.retention import Retention
+from distckpt.run.roots import require_root
 from distckpt.saving.pipeline import SaveRequest, collect, store
 from distckpt.state.adapter import Adapter, Restore
 from distckpt.storage import PathLike, Storage, require_directory

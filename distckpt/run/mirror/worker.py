@@ -8,9 +8,10 @@ from collections.abc import Callable
 from distckpt.errors import CheckpointError, CorruptCheckpointError, StepConflictError, StorageError
 from distckpt.process.threads import Deadline, before_threads_stop
 from distckpt.run.catalog import Catalog, Condition, Entry
-from distckpt.run.history import MirrorView, Timeline, warn_of_outage
+from distckpt.run.history import Timeline
 from distckpt.run.mirror.contents import Goal, MirrorContents
 from distckpt.run.mirror.uploads import Uploaders
+from distckpt.run.mirror_view import MirrorView, warn_of_outage
 from distckpt.run.retention import Retention
 from distckpt.storage import Storage
 
