@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import weakref
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
@@ -68,6 +69,9 @@ def open_run(
                 on_failure.callback(run.coordinator.close, finish_mirroring=False)
             records = ranks.broadcast(run.leader.records() if run.leader else None, bytes)
         on_failure.pop_all()
+    for end in run.crew:
+        if isinstance(end, Agent):
+            weakref.finalize(run, end.dismiss)  # for a manager that is dropped without `close`
     return run, records
 
 
@@ -110,30 +114,34 @@ def _find_disks(ranks: Ranks, root: Storage, probe_name: str, options: Options) 
 def _crew(ranks: Ranks, run: Run, on_failure: ExitStack) -> Crew:
     """Collective. A full checkpoint on rank 0's storage goes to the mirror through rank 0 too."""
 
-    def channel(handler: Handler, agents: Collection[int]) -> Dispatcher | Agent | None:
+    def channel(handler: Handler, agents: Collection[int], heartbeats: bool) -> Dispatcher | Agent | None:
         if ranks.group.store is None or ranks.call is None or len(agents) < 2:
             return None
         boxes = Mailboxes(ranks.group.store, ranks.rank, ranks.size, ranks.timeout, ranks.call)
         end = (
-            Dispatcher(boxes)
+            Dispatcher(boxes, heartbeats)
             if ranks.leads
-            else Agent(boxes, handler if ranks.rank in agents else None, len(agents))
+            else Agent(boxes, handler if ranks.rank in agents else None, len(agents), heartbeats)
         )
         on_failure.callback(end.close, finish=False)
         return end
 
     disks = uploads = None
     if run.placement:
-        disks = channel(partial(operations.perform, run.root), [each[0] for each in run.placement.disks])
+        disks = channel(
+            partial(operations.perform, run.root), [each[0] for each in run.placement.disks], heartbeats=False
+        )
     if run.mirror and (run.placement or run.format != "full"):
-        uploads = channel(partial(upload_for_rank_0, run.root, run.mirror), range(ranks.size))
+        uploads = channel(
+            partial(upload_for_rank_0, run.root, run.mirror), range(ranks.size), heartbeats=True
+        )
     return Crew(uploads, disks)
 
 
 def _coordinator(ranks: Ranks, run: Run, view: MirrorView | None, options: Options) -> Coordinator:
     uploads, disks = (each if isinstance(each, Dispatcher) else None for each in run.crew)
     root = Disks(run.root, run.placement, disks) if run.placement else run.root
-    uploaders = Uploaders(uploads, ranks.size) if uploads else None
+    uploaders = Uploaders(uploads, ranks.size, ranks.timeout) if uploads else None
     return Coordinator(History(root, view), options.retention, ranks.timeout, uploaders)
 
 

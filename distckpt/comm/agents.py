@@ -7,18 +7,21 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from distckpt.comm.failures import farewell
 from distckpt.comm.store import FAREWELL_SECONDS, Mailboxes, Note, Reply
 from distckpt.errors import Code, Failure, RankTimeoutError
-from distckpt.process.threads import Deadline, before_threads_stop, join
+from distckpt.process.threads import Deadline, Ticker, before_threads_stop, join
 
 Progress = Callable[[], None]
 Handler = Callable[[bytes, Progress], bytes]
 """From a request to its answer. It calls `Progress` as it gets on, which raises once no one waits."""
 
 _LONGEST_PAUSE = 0.5
+_DEAD_AFTER = 10.0
+"""Well within the 30 s that launchers leave the other ranks once one has died."""
 _BUSY = b"busy"
 
 
@@ -40,8 +43,12 @@ def _pause(waited: float, pollers: int) -> float:
 class Dispatcher:
     """Rank 0's end. Any thread may use it."""
 
-    def __init__(self, boxes: Mailboxes) -> None:
+    def __init__(self, boxes: Mailboxes, heartbeats: bool) -> None:
+        """With `heartbeats`, agents show life while they work, and one that does not is soon given up."""
         self._boxes, self._lock, self._turn = boxes, threading.Lock(), 0
+        self._patience = 1.25 * boxes.timeout  # if a rank's storage hangs, that rank says so first
+        if heartbeats:
+            self._patience = min(self._patience, _DEAD_AFTER)
         self._next_beat = 0.0
         self._suspects: set[int] = set()
         """Ranks that are given only a moment to answer."""
@@ -55,19 +62,24 @@ class Dispatcher:
             return {}
         while not self._lock.acquire(timeout=0.1):
             waiting()
+        unanswered = list(requests)
         try:
             self._send(requests)
             meanwhile()
             answers = self._collect(set(requests), waiting)
-            if not any(isinstance(each, NoAnswer) for each in answers.values()):
+            if not (unanswered := [rank for rank, each in answers.items() if isinstance(each, NoAnswer)]):
                 self._boxes.discard_parts()
             return answers
-        except BaseException:
-            with suppress(RankTimeoutError):
-                self._send(dict.fromkeys(requests, b""), FAREWELL_SECONDS)
-            raise
+        except RankTimeoutError as error:  # the store's
+            unanswered = []
+            return dict.fromkeys(requests, NoAnswer(replace(Failure.of(error), code=Code.STORAGE), True))
         finally:
-            self._lock.release()
+            try:
+                with suppress(RankTimeoutError):
+                    if unanswered:
+                        self._send(dict.fromkeys(unanswered, b""), FAREWELL_SECONDS)
+            finally:
+                self._lock.release()
 
     def suspect_all(self) -> None:
         """Some rank has let a deadline pass already, so a clean-up must not wait as long again."""
@@ -105,7 +117,7 @@ class Dispatcher:
         boxes, start = self._boxes, time.monotonic()
         answers: dict[int, bytes | Failure | NoAnswer] = {}
         seen: dict[int, tuple[int, Deadline]] = {}
-        patience = 1.25 * boxes.timeout  # if a rank's storage hangs, that rank says so first
+        patience = self._patience
         while awaited:
             time.sleep(_pause(time.monotonic() - start, 1))
             for rank, note in boxes.notes(awaited).items():
@@ -135,11 +147,11 @@ def _no_answer(rank: int, cause: str, may_go_on: bool) -> NoAnswer:
 class Agent:
     """Another rank's end: a thread that looks for requests, ever more slowly while none comes."""
 
-    def __init__(self, boxes: Mailboxes, handler: Handler | None, pollers: int) -> None:
+    def __init__(self, boxes: Mailboxes, handler: Handler | None, pollers: int, heartbeats: bool) -> None:
         """A rank that will get no requests has no `handler`. `pollers` is how many ranks have one."""
-        self._boxes, self._pollers = boxes, pollers
-        self._woken = threading.Event()
-        self._leaving = self._stopped = self._closed = False
+        self._boxes, self._pollers, self._heartbeats = boxes, pollers, heartbeats
+        self._woken, self._left = threading.Event(), threading.Lock()
+        self._leaving = self._stopped = False
         self._next_beat = 0.0
         self._thread = threading.Thread(target=self._run, args=(handler,), name="distckpt-agent", daemon=True)
         if handler is not None:
@@ -150,28 +162,33 @@ class Agent:
         """Requests are about to come."""
         self._woken.set()
 
+    def dismiss(self) -> None:
+        """The thread ends by itself, once rank 0 is no longer busy. A finalizer may call this."""
+        self._leaving = True
+
     def close(self, finish: bool) -> None:
         """With `finish`, stay for as long as rank 0 is busy and makes progress."""
-        if self._closed:
-            return
-        self._closed = self._leaving = True
-        self._stopped = not finish
+        self._leaving, self._stopped = True, self._stopped or not finish
         try:
             self.wake()
-            join(self._thread, None if finish else FAREWELL_SECONDS)
+            join(self._thread, FAREWELL_SECONDS if self._stopped else None)
         finally:
             self._stopped = True
-            _leave(self._boxes, patient=False)
+            self._leave()
 
     def _at_exit(self) -> None:
         self.close(finish=True)
 
+    def _leave(self) -> None:
+        if self._left.acquire(blocking=False):
+            _leave(self._boxes, patient=False)
+
     def _run(self, handler: Handler) -> None:
         boxes, since = self._boxes, time.monotonic()
         beat, silence = -1, Deadline(boxes.timeout)
-        with suppress(RankTimeoutError):  # the rank's own thread finds the store gone too, and says so
-            while not self._stopped:
-                leaving = self._leaving
+        while not self._stopped:
+            leaving = self._leaving
+            try:
                 reply, leader = boxes.from_leader()
                 if leader.beat != beat:
                     beat = leader.beat
@@ -182,10 +199,19 @@ class Agent:
                     since = time.monotonic()
                     silence.renew()
                 elif leader.farewell is not None or (leaving and (is_silent or not _is_busy(leader))):
-                    return
-                if self._woken.wait(_pause(time.monotonic() - since, self._pollers)):
-                    self._woken.clear()
-                    since = time.monotonic()
+                    break
+            except RankTimeoutError as error:  # the rank's own thread finds that too, and says so
+                if self._leaving or error.__cause__ is not None:  # else the store may only have been frozen
+                    break
+            if self._woken.wait(_pause(time.monotonic() - since, self._pollers)):
+                self._woken.clear()
+                since = time.monotonic()
+        if self._leaving:
+            self._leave()
+
+    def _beat(self) -> None:
+        with suppress(RankTimeoutError):
+            self._boxes.post(FAREWELL_SECONDS)
 
     def _answer(self, reply: Reply, handler: Handler) -> None:
         boxes = self._boxes
@@ -205,12 +231,18 @@ class Agent:
         self._next_beat = time.monotonic() + min(boxes.timeout / 8, 1)
         if not (request := boxes.unpack(reply.answer[0])):
             return
+        heartbeat = (
+            Ticker(self._beat, min(boxes.timeout / 8, 1), "distckpt-agent") if self._heartbeats else None
+        )
         try:
             boxes.post(offer=boxes.pack(handler(request, progress)))
         except _Cancelled:
             pass
         except Exception as error:
             boxes.post(offer=Failure.of(error, "working for rank 0"))
+        finally:
+            if heartbeat:
+                heartbeat.close()
 
 
 class Crew(NamedTuple):

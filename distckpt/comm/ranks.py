@@ -37,6 +37,8 @@ _patient: set[threading.Thread] = set()
 class _Abandoned(Exception):
     """Stops this rank's work, because another rank's has failed."""
 
+    _failure = ABANDONED
+
 
 class _Stage(enum.Enum):
     WORKING = enum.auto()
@@ -272,7 +274,8 @@ class Ranks:
             blamed = self._offer(failure)
             shared = self._answer(blamed if isinstance(blamed, Failure) else [])
         elif self.link is not None and self._stage is _Stage.GATHERED and self.leads:
-            shared = self._answer(replace(blame({0: failure}), outcome=failure.outcome or phase.outcome))
+            with outcome_on_failure(failure.outcome):  # the store may have gone as well
+                shared = self._answer(replace(blame({0: failure}), outcome=failure.outcome or phase.outcome))
         assert isinstance(shared, Failure)
         _raise_instead(shared, error)
 

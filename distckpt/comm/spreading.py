@@ -17,11 +17,10 @@ T = TypeVar("T")
 
 MOST_THROUGH_THE_STORE = 32 << 20
 _BRANCHES = 8
-_TOPIC = "spreading"
 
 
 def from_leader(ranks: Ranks, name: str, work: Callable[[], T], kind: Any) -> T:
-    """Like `Ranks.on_leader`, once in a meeting. A large result then goes down a tree of ranks."""
+    """Like `Ranks.on_leader`, once in a meeting for each name. A large result goes down a tree of ranks."""
     if ranks.link is None:
         return ranks.on_leader(name, work, kind)
     with ranks.together(name):
@@ -31,10 +30,10 @@ def from_leader(ranks: Ranks, name: str, work: Callable[[], T], kind: Any) -> T:
         sent = ranks.broadcast(
             data if is_small else (len(data), xxhash.xxh3_64_intdigest(data)), bytes | tuple[int, int]
         )
-    return cast(T, decode(sent if isinstance(sent, bytes) else _down(ranks, data, *sent), type=kind))
+    return cast(T, decode(sent if isinstance(sent, bytes) else _down(ranks, name, data, *sent), type=kind))
 
 
-def _down(ranks: Ranks, own: bytes, size: int, checksum: int) -> memoryview:
+def _down(ranks: Ranks, topic: str, own: bytes, size: int, checksum: int) -> memoryview:
     data, step = memoryview(bytearray(own or size)), transport.LARGEST_FETCH
     settled, whole = Event(), False
 
@@ -46,14 +45,14 @@ def _down(ranks: Ranks, own: bytes, size: int, checksum: int) -> memoryview:
 
     has_branches = ranks.rank * _BRANCHES + 1 < ranks.size
     with (
-        transport.serving(ranks, read, _TOPIC) if has_branches else nullcontext(),
+        transport.serving(ranks, read, topic) if has_branches else nullcontext(),
         ranks.together("passing it on"),
     ):
         try:
             if not ranks.leads:
                 parent = (ranks.rank - 1) // _BRANCHES
                 parts = (
-                    transport.Fetch(parent, encode(at), data[at:][:step], _TOPIC)
+                    transport.Fetch(parent, encode(at), data[at:][:step], topic)
                     for at in range(0, size, step)
                 )
                 list(transport.fetch_into(ranks, parts))

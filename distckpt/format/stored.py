@@ -62,6 +62,8 @@ class StoredFiles:
     ) -> None:
         self.source, self.directory, self.save_id, self._slim = source, directory, save_id, slim
         self.files = {file.path: file for file in files}
+        self.received: dict[str, bytes] = {}
+        """Documents that another rank has read for this one."""
 
     def url(self, path: str) -> str:
         """For messages."""
@@ -106,9 +108,11 @@ class StoredFiles:
             raise CorruptCheckpointError(f"{self.url(path)} is not in the manifest.")
         if listed.size > LARGEST_DOCUMENT:
             raise CorruptCheckpointError(f"{self.url(path)} is larger than the limit of 1 GiB.")
-        data = bytearray(listed.size)
-        with self.open_unverified(path, [(0, listed.size)]) as reader:
-            reader.read_into(0, memoryview(data))
+        data: bytes | bytearray | None = self.received.pop(path, None)
+        if data is None:
+            data = bytearray(listed.size)
+            with self.open_unverified(path, [(0, listed.size)]) as reader:
+                reader.read_into(0, memoryview(data))
         if checksum(memoryview(data)) != listed.checksum:
             raise CorruptCheckpointError(f"{self.url(path)} does not match its checksum.")
         return bytes(data)

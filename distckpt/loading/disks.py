@@ -1,45 +1,50 @@
 """With `disk_copies`: reading a checkpoint from the nodes' disks, and finding out which copy is damaged."""
 
 import logging
+from functools import partial
 
 from distckpt.comm.ranks import Ranks
-from distckpt.errors import CorruptCheckpointError, Failure, Outcome, StorageError
-from distckpt.format.manifest import Manifest, join, part_name
+from distckpt.comm.spreading import from_leader
+from distckpt.format.manifest import Manifest, index_name
 from distckpt.format.relay import RoutedSource, relaying
 from distckpt.format.stored import StoredCheckpoint
 from distckpt.run.coordinator import Run
 from distckpt.run.disks.placement import Holders
-from distckpt.run.transfers import verify_files, writer_of
+from distckpt.run.transfers import damage_in, writer_of
 
 logger = logging.getLogger("distckpt")
 
 
-def from_disks(
-    ranks: Ranks, run: Run, name: str, manifest: Manifest, holders: Holders, topic: str = ""
-) -> StoredCheckpoint:
+def from_disks(ranks: Ranks, run: Run, name: str, manifest: Manifest, holders: Holders) -> StoredCheckpoint:
     """Each file from this rank's own disk if it is there, and else from a node that has it."""
     assert run.placement is not None
     servers = run.placement.servers(name, holders, ranks.rank)
-    return StoredCheckpoint(RoutedSource(ranks, run.root, servers, topic), name, manifest)
+    return StoredCheckpoint(RoutedSource(ranks, run.root, servers), name, manifest)
 
 
-def pass_over_damage(
-    ranks: Ranks, run: Run, name: str, manifest: Manifest, holders: Holders | None, outcome: Outcome | None
-) -> bool:
+def share_index(ranks: Ranks, stored: StoredCheckpoint) -> None:
+    """Or the few nodes that have it would each send it to many ranks."""
+    path = index_name(stored.save_id)
+    stored.received[path] = from_leader(
+        ranks, "fetching the index", partial(stored.document_bytes, path), bytes
+    )
+
+
+def pass_over_damage(ranks: Ranks, run: Run, name: str, manifest: Manifest, holders: Holders) -> bool:
     """After a failed load, every node verifies its copies. True if the load can do without the bad ones."""
-    if holders is None or (placement := run.placement) is None:
-        return False
+    placement = run.placement
+    assert placement is not None
     disk, stored = (
         placement.disk_of[ranks.rank],
-        from_disks(ranks, run, name, manifest, holders, topic := "verifying"),
+        from_disks(ranks, run, name, manifest, holders),
     )
     mine = [
         path
         for path, disks in holders.items()
         if disk in disks and placement.partner(disk, writer_of(path)) == ranks.rank
     ]
-    with relaying(ranks, run.root, topic), ranks.together("verifying the copies", outcome):
-        problems = [(path, problem) for path in mine if (problem := _problem(ranks, stored, path))]
+    with relaying(ranks, run.root), ranks.together("verifying the copies"):
+        problems = list(damage_in(stored, mine, ranks.progress).items())
         everyones = ranks.gather(problems, list[tuple[str, str]])
         good = {path: set(disks) for path, disks in holders.items()}
         for rank, theirs in enumerate(everyones):
@@ -48,21 +53,6 @@ def pass_over_damage(
         if can := any(everyones) and all(good.values()):
             for rank, theirs in enumerate(everyones):
                 for path, problem in theirs:
-                    run.disks.failed.add((placement.disk_of[rank], join(name, path)))
+                    run.disks.note_damage(placement.disk_of[rank], name, path)
                     logger.warning("passing over the copy on rank %d's disk: %s", rank, problem)
-            run.disks.uneven.add(name)
         return ranks.broadcast(can, bool)
-
-
-def _problem(ranks: Ranks, stored: StoredCheckpoint, path: str) -> str | None:
-    """Without its part file, a data file is not judged. The next load takes another copy of that."""
-    judged = path
-    try:
-        if not stored.files[path].checksum:
-            judged = part_name(writer_of(path), stored.save_id)
-            stored.part(writer_of(path))
-            judged = path
-        verify_files(stored, [path], stored, ranks.progress)
-    except (CorruptCheckpointError, StorageError) as error:
-        return ascii(Failure.of(error).cause)[1:-1] if judged == path else None
-    return None

@@ -14,12 +14,12 @@ from distckpt.checkpoint import Checkpoint
 from distckpt.comm.failures import Call
 from distckpt.comm.ranks import Ranks, each_item, outcome_on_failure
 from distckpt.comm.spreading import from_leader
-from distckpt.errors import CorruptCheckpointError, Failure, Outcome, Result, StorageError
+from distckpt.errors import Code, CorruptCheckpointError, Failure, Outcome, Result, StorageError
 from distckpt.format.manifest import MANIFEST, Manifest, join
 from distckpt.format.reader import CheckpointReader
 from distckpt.format.relay import FallbackSource, PeerSource, relaying
 from distckpt.format.stored import Source, StoredCheckpoint
-from distckpt.loading.disks import from_disks, pass_over_damage
+from distckpt.loading.disks import from_disks, pass_over_damage, share_index
 from distckpt.loading.guard import PartialLoadGuard
 from distckpt.loading.matching import LoadRequest, Readable, conclude, match
 from distckpt.loading.replicas import choose_replicas
@@ -77,21 +77,21 @@ def load_state(
                 checkpoint = _load(ranks, run, choice, request, guard) if choice else None
             except (CorruptCheckpointError, StorageError) as error:
                 failure = Failure.of(error)
-                outcome = outcome or failure.outcome
-                if choice and pass_over_damage(
-                    ranks, run, choice.name, choice.manifest, choice.holders, outcome
-                ):
-                    damage = None
-                elif isinstance(error, CorruptCheckpointError):
-                    damage = failure.summary()
-                else:
+                if failure.code is not Code.DAMAGED and not (choice and choice.holders):
                     raise
-                continue
-            with ranks.together("finishing"):
-                if outcome is not None:
-                    guard.require_intact()
-                ranks.gather(None, None)
-                return Loaded(checkpoint, ranks.broadcast(_finish(run, selection), bytes))
+            else:
+                with ranks.together("finishing"):
+                    if outcome is not None:
+                        guard.require_intact()
+                    ranks.gather(None, None)
+                    return Loaded(checkpoint, ranks.broadcast(_finish(run, selection), bytes))
+        damage, outcome = failure.summary(), outcome or failure.outcome
+        if choice and choice.holders:
+            with outcome_on_failure(outcome), ranks.meeting(call):  # the failure has ended the last one
+                if pass_over_damage(ranks, run, choice.name, choice.manifest, choice.holders):
+                    damage = None
+                elif failure.code is not Code.DAMAGED:
+                    raise failure.error()
 
 
 def _load(
@@ -103,6 +103,8 @@ def _load(
         access = agree_on_access(ranks, reader.stored.source)
     served = run.root if choice.holders else reader.stored.source if ranks.leads else None
     with relaying(ranks, served) if served else nullcontext():
+        if choice.holders:
+            share_index(ranks, reader.stored)
         with ranks.together("reading the index"):
             reader.stored.index  # noqa: B018  # on every rank, before any adapter may run a collective
             adapters = request.adapters()
@@ -179,8 +181,8 @@ def _open(ranks: Ranks, run: Run, choice: _Choice) -> StoredCheckpoint:
     if ranks.leads:
         return StoredCheckpoint(storage, choice.name, choice.manifest)
     source: Source = PeerSource(ranks, 0, storage.url)
-    # Where rank 0 does all the writing, other ranks may never have had access.
-    with suppress(StorageError if run.format == "full" else MissingFileError):
+    # Where rank 0 may have done all the writing, other ranks may never have had access.
+    with suppress(StorageError if run.format == "full" or choice.in_mirror else MissingFileError):
         if choice.manifest.save_id.encode() in storage.read(join(choice.name, MANIFEST), 4096):
             source = FallbackSource(storage, source)
     return StoredCheckpoint(source, choice.name, choice.manifest)

@@ -406,10 +406,9 @@ class Coordinator:
             return None
         draft.check(new)
         self._refresh_alone(ignore=draft.name)
-        written = StoredCheckpoint(draft.storage, draft.name, new)
         for newest in self.history.timeline().live[-1:]:
             with suppress(CorruptCheckpointError, StorageError):
-                if newest.save_id == spared[0].save_id and save.same_weights(newest.open(), written, True):
+                if newest.save_id == spared[0].save_id and _same(save, newest, draft, new, True):
                     return newest
         return None
 
@@ -424,7 +423,7 @@ class Coordinator:
             return {}
         draft.check(new)
         try:
-            if not save.same_weights(old.open(), StoredCheckpoint(draft.storage, draft.name, new), False):
+            if not _same(save, old, draft, new, False):
                 return {}
         except (CorruptCheckpointError, StorageError) as error:
             logger.warning(
@@ -449,3 +448,11 @@ class Coordinator:
             self._backlog = max(min(self._backlog, len(waiting)), _SMALL_BACKLOG)
         elif metric and entry.metrics and not any(metric in each.metrics for each in reversed(after.live)):
             messages.unknown_metric(metric, entry.step, entry.metrics)
+
+
+def _same(save: Written, old: Entry, draft: Draft, new: Manifest, and_the_rest: bool) -> bool:
+    """Checksums decide where the ranks are as many as before. Otherwise rank 0 reads both checkpoints."""
+    stored = old.open()
+    if draft.storage.spans_disks and stored.manifest.world_size != new.world_size:
+        raise StorageError("they lie on the nodes' own disks, and the number of ranks has changed.")
+    return save.same_weights(stored, StoredCheckpoint(draft.storage, draft.name, new), and_the_rest)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 import msgspec
 
-from distckpt.errors import CorruptCheckpointError
+from distckpt.errors import CorruptCheckpointError, Failure, StorageError
 from distckpt.format.datafile import DataFile
-from distckpt.format.manifest import FileEntry, join, part_name
+from distckpt.format.manifest import FileEntry, join, part_name, printable
 from distckpt.format.stored import Source, StoredFiles
 from distckpt.process.threads import in_parallel
 from distckpt.storage import Storage
@@ -98,6 +98,21 @@ def verify_files(
 
     threads = stored.source.threads_for(sum(stored.files[path].size for path in wanted))
     in_parallel(verify, _described(original, wanted), threads)
+
+
+def damage_in(stored: StoredFiles, paths: Iterable[str], progress: Progress) -> dict[str, str]:
+    """What is wrong with each that cannot be read intact. Data with a bad part file is not judged."""
+    problems = {}
+    for path in paths:
+        is_judged = False
+        try:
+            _described(stored, [path])
+            is_judged = True
+            verify_files(stored, [path], stored, progress)
+        except (CorruptCheckpointError, StorageError) as error:
+            if is_judged:
+                problems[path] = printable(Failure.of(error).cause)
+    return problems
 
 
 def _described(stored: StoredFiles, wanted: Collection[str]) -> list[DataFile | str]:

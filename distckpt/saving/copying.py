@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from distckpt.comm.ranks import Ranks
 from distckpt.errors import CorruptCheckpointError, Failure, Outcome, StorageError
-from distckpt.format.manifest import FileEntry, join
+from distckpt.format.manifest import FileEntry, join, printable
 from distckpt.format.relay import RoutedSource, relaying
 from distckpt.run.coordinator import Run
 from distckpt.run.disks import upkeep
@@ -90,7 +90,7 @@ def _restore(ranks: Ranks, run: Run, transfer: Transfer) -> str | None:
             _fetch(ranks, run, transfer, _LOST, turn)
             return None
         except (CorruptCheckpointError, StorageError) as error:
-            problem = ascii(Failure.of(error).summary())[1:-1]
+            problem = printable(Failure.of(error).summary())
     return problem
 
 

@@ -9,10 +9,13 @@ import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
+from types import SimpleNamespace
 
 import torch.distributed as dist
 
 FORK = multiprocessing.get_context("fork")
+STORE = SimpleNamespace(pid=None)
+"""In a rank under a `launcher`: the id of the process that hosts the store."""
 
 
 @dataclass
@@ -53,6 +56,7 @@ def try_ranks(world_size, function, *args, deadline=120, process_group=True, lau
         helpers = [FORK.Process(target=_host_store, args=(listener,))] if launcher else []
         for helper in helpers:
             helper.start()
+            STORE.pid = helper.pid
         processes, pipes = [], {}
         for rank in range(world_size):
             receiver, sender = FORK.Pipe(duplex=False)

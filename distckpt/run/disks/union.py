@@ -68,6 +68,15 @@ class Disks(Storage):
                 copies.damaged[file.path] = [at for at in sizes if at not in good]
         return copies
 
+    def own(self) -> Storage:
+        """Rank 0's disk."""
+        return self._own.reporting_to(self.on_progress)
+
+    def note_damage(self, disk: int, directory: str, path: str) -> None:
+        """That copy is passed over from now on, and the next save replaces it."""
+        self.failed.add((disk, join(directory, path)))
+        self.uneven.add(directory)
+
     def spread_documents(self, directory: str) -> None:
         """Give every disk a committed checkpoint's manifest, pins and late metrics."""
         self.make_directory(directory)
@@ -138,9 +147,9 @@ class Disks(Storage):
 
     def read(self, path: str, limit: int) -> bytes:
         """Of copies that differ, an intact one; and of a directory's manifests, the latest."""
-        digests = self._ask(str | None, operations.digest, path, limit)
+        digests = self._ask(str | None, operations.digest, path, limit, one_will_do=True)
         first = {digest: disk for disk, digest in reversed(digests.items()) if digest is not None}
-        if len(first) > 1:
+        if len(first) > 1 or len(digests) < len(self.placement.disks):
             self.uneven.add(path.partition("/")[0])
         found = self._ask(bytes | None, operations.read, path, limit, disks=sorted(first.values()))
         copies: list[bytes] = [data for data in found.values() if data is not None]
@@ -155,7 +164,7 @@ class Disks(Storage):
             for disk, size in self._ask(int | None, operations.size, path, disks=disks).items():
                 if size is not None and size >= end and (disk, path) not in self.failed:
                     if disk == 0:
-                        return self._own.reporting_to(self.on_progress).open(path, spans)
+                        return self.own().open(path, spans)
                     return nullcontext(_RemoteReader(self, disk, path))
         raise MissingFileError(f"could not read {self.url(path)}: no disk has all of it.")
 
@@ -182,8 +191,12 @@ class Disks(Storage):
         operation: Callable[..., object],
         *arguments: object,
         disks: Iterable[int] | None = None,
+        one_will_do: bool = False,
     ) -> dict[int, Any]:
-        """The answer of each of `disks`, or of all. It raises only once all of them have ended."""
+        """The answer of each of `disks`, or of all. It raises only once all of them have ended.
+
+        With `one_will_do`, a disk that reports an error is left out if another has found something.
+        """
         message = operations.request(operation, *arguments)
         every = self.placement.disks
         ranks = {disk: every[disk][0] for disk in (range(len(every)) if disks is None else disks)}
@@ -202,15 +215,21 @@ class Disks(Storage):
         else:
             requests = {rank: message for rank in ranks.values() if rank}
             answers.update(self.dispatcher.ask(requests, self.on_progress, own))
-        _require_all(answers)
-        return {disk: decode(answers[rank], type=kind) for disk, rank in ranks.items()}  # type: ignore[arg-type]
+        found = {
+            disk: decode(answer, type=kind)
+            for disk, rank in ranks.items()
+            if isinstance(answer := answers[rank], bytes)
+        }
+        _require_all(answers, but_errors=one_will_do and any(found.values()))
+        return found
 
 
-def _require_all(answers: Mapping[int, bytes | Failure | NoAnswer]) -> None:
+def _require_all(answers: Mapping[int, bytes | Failure | NoAnswer], but_errors: bool) -> None:
     silent = {rank: each.failure for rank, each in answers.items() if isinstance(each, NoAnswer)}
     if silent:
         raise blame(silent).error(StalledError)
-    if failures := {rank: each for rank, each in answers.items() if isinstance(each, Failure)}:
+    failures = {rank: each for rank, each in answers.items() if isinstance(each, Failure)}
+    if failures and not but_errors:
         if (failure := blame(failures)).code is Code.NO_SPACE:
             raise failure.error(StorageFullError)
         raise replace(failure, code=Code.STORAGE).error()

@@ -122,7 +122,7 @@ class MirrorContents:
         try:
             source = StoredCheckpoint(self._root, entry.name, entry.manifest)
             arrived = copy_checkpoint(source, draft, self._uploaders, progress)
-        except UploaderLost:  # that rank is not asked again
+        except UploaderLost:  # the next try does without that rank
             catalog.recheck([name])
             self.fetch(entry, goal, progress)
         except CorruptCheckpointError as error:

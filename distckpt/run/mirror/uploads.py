@@ -4,6 +4,8 @@ What another rank cannot do, perhaps because only rank 0 can reach the mirror, f
 """
 
 import logging
+import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import suppress
@@ -14,10 +16,8 @@ from msgspec.msgpack import decode, encode
 from distckpt.comm.agents import Dispatcher, NoAnswer
 from distckpt.errors import (
     CheckpointError,
-    Code,
     CorruptCheckpointError,
     Failure,
-    RankTimeoutError,
     StorageError,
 )
 from distckpt.format.manifest import MANIFEST, join, part_name
@@ -26,12 +26,13 @@ from distckpt.process.bounded import StalledError
 from distckpt.run.catalog import markers_in
 from distckpt.run.commit import Draft
 from distckpt.run.disks.union import Disks
-from distckpt.run.transfers import FileSet, Progress, Shares, copy_files, verify_files, writer_of
+from distckpt.run.transfers import FileSet, Progress, Shares, copy_files, damage_in, verify_files, writer_of
 from distckpt.storage import Storage
 
 logger = logging.getLogger("distckpt")
 
-_DONE, _UNSEEN, _STALLED = b"done", b"unseen", b"stalled"
+_REST_SECONDS = 60
+"""For how long a rank is passed over after it has failed."""
 
 
 class UploaderLost(StorageError):
@@ -42,6 +43,13 @@ class _Upload(msgspec.Struct, frozen=True, array_like=True):
     files: FileSet
     directory: str
     marker: str
+
+
+class _Result(msgspec.Struct, frozen=True, array_like=True):
+    done: bool = False
+    may_go_on: bool = False
+    damaged: dict[str, str] = {}
+    """What is wrong with the rank's copies, by path."""
 
 
 def upload(files: FileSet, source: Source, mirror: Storage, directory: str, progress: Progress) -> None:
@@ -56,47 +64,57 @@ def upload(files: FileSet, source: Source, mirror: Storage, directory: str, prog
 def upload_for_rank_0(root: Storage, mirror: Storage, message: bytes, progress: Progress) -> bytes:
     job = decode(message, type=_Upload)
     if job.marker not in mirror.listing(job.directory).files:
-        return _UNSEEN
+        return encode(_Result())
     try:
-        upload(job.files, root.reporting_to(progress), mirror.reporting_to(progress), job.directory, progress)
+        root = root.reporting_to(progress)
+        return encode(_attempt(job.files, root, mirror.reporting_to(progress), job.directory, progress))
     except StalledError:
-        return _STALLED
+        return encode(_Result(may_go_on=True))
     finally:
         with suppress(StorageError):  # files that arrive behind a sweep would look like a damaged checkpoint
             present = mirror.listing(job.directory).files
             if MANIFEST not in present and not markers_in(present):
                 mirror.remove([join(job.directory, path) for path in job.files.wanted])
-    return _DONE
+
+
+def _attempt(files: FileSet, source: Source, mirror: Storage, directory: str, progress: Progress) -> _Result:
+    try:
+        upload(files, source, mirror, directory, progress)
+    except CorruptCheckpointError:
+        parts = {part_name(writer_of(path), files.save_id) for path in files.wanted}
+        suspects = [file.path for file in files.listed if file.path in parts or file.path in files.wanted]
+        return _Result(damaged=damage_in(files.open(source), suspects, progress))
+    return _Result(done=True)
 
 
 class Uploaders:
     """On rank 0."""
 
-    def __init__(self, dispatcher: Dispatcher, ranks: int) -> None:
-        self.dispatcher, self._ranks = dispatcher, ranks
-        self._lost: set[int] = set()
-        """Ranks that are not asked again."""
+    def __init__(self, dispatcher: Dispatcher, ranks: int, timeout: float) -> None:
+        self.dispatcher, self._ranks, self._timeout = dispatcher, ranks, timeout
+        self._passed_over: dict[int, float] = {}
+        """By rank, until when it is not asked. That is checked only between two checkpoints."""
         self._proven: set[int] = set()
-        self._has_warned = False
 
     def share_out(
         self, source: StoredCheckpoint, shares: Shares, draft: Draft, progress: Progress
     ) -> Collection[str]:
         """Have the ranks, this one included, upload the checkpoint. Returns the files that none could."""
-        untried = self._places(source)
-        left: list[str] = []
-        while untried:
-            tasks = self._assign(source, untried)
-            left += untried.keys() - {path for paths in tasks.values() for path in paths}
-            failed = self._run(
-                source, {rank: shares.select(each) for rank, each in tasks.items()}, draft, progress
-            )
+        left, untried = set(source.files), self._places(source)
+        while tasks := self._assign(source, untried):
+            selected = {rank: shares.select(paths) for rank, paths in tasks.items()}
+            results = self._run(source, selected, draft, progress)
+            left -= {path for rank, paths in tasks.items() if results[rank].done for path in paths}
+            if _note_damage(source, results):
+                untried = {path: places for path, places in self._places(source).items() if path in left}
+                continue
             untried = {
                 path: [ranks for ranks in untried[path] if rank not in ranks]
-                for rank in failed
-                for path in tasks[rank]
+                for rank, paths in tasks.items()
+                for path in left.intersection(paths)
             }
-        return left
+        self._passed_over = {rank: end for rank, end in self._passed_over.items() if time.monotonic() < end}
+        return sorted(left)
 
     def _places(self, source: StoredCheckpoint) -> dict[str, list[Collection[int]]]:
         """For each file, the ranks of each disk that has it, along with its checksums."""
@@ -117,11 +135,12 @@ class Uploaders:
     ) -> dict[int, list[str]]:
         tasks: dict[int, list[str]] = defaultdict(list)
         load: Counter[int] = Counter()
+        away = self._passed_over
         for path in sorted(places, key=lambda path: -source.files[path].size):
             rank: int | None = writer_of(path)
             is_own = source.manifest.format == "sharded" and any(rank in ranks for ranks in places[path])
-            if not is_own or rank in self._lost:
-                able = (each for ranks in places[path] for each in ranks if each not in self._lost)
+            if not is_own or rank in away:
+                able = (each for ranks in places[path] for each in ranks if each not in away)
                 rank = min(able, key=load.__getitem__, default=None)
             if rank is not None:
                 tasks[rank].append(path)
@@ -130,42 +149,55 @@ class Uploaders:
 
     def _run(
         self, source: StoredCheckpoint, tasks: dict[int, FileSet], draft: Draft, progress: Progress
-    ) -> list[int]:
-        """The ranks that failed. No rank is still at work when it returns or raises, unless it is lost."""
+    ) -> dict[int, _Result]:
+        """No rank is still at work when it returns or raises, unless it raises `UploaderLost`."""
+        results: dict[int, _Result] = {}
         errors: list[CheckpointError] = []
 
         def own() -> None:
+            place = source.source.own() if isinstance(source.source, Disks) else source.source
             try:
                 if 0 in tasks:
-                    upload(tasks[0], source.source, draft.storage, draft.name, progress)
+                    results[0] = _attempt(tasks[0], place, draft.storage, draft.name, progress)
             except CheckpointError as error:
                 errors.append(error)
 
         requests = {
             rank: encode(_Upload(files, draft.name, draft.marker)) for rank, files in tasks.items() if rank
         }
-        try:
-            answers = self.dispatcher.ask(requests, progress, own)
-        except RankTimeoutError as error:  # the store has gone, and with it every rank
-            answers = dict.fromkeys(requests, NoAnswer(Failure.of(error), True))
-        silent = {rank: each.may_go_on for rank, each in answers.items() if isinstance(each, NoAnswer)}
-        self._lost |= silent.keys()
-        if any(silent.values()) or _STALLED in answers.values():
-            self._lost |= {rank for rank, each in answers.items() if each == _STALLED}
+        answers = self.dispatcher.ask(requests, progress, own)
+        results |= {rank: self._result(rank, each, is_outage=bool(errors)) for rank, each in answers.items()}
+        if any(each.may_go_on for each in results.values()):
             raise UploaderLost(f"the upload to {draft.storage.url(draft.name)} was not finished.")
-        if errors and not isinstance(errors[0], CorruptCheckpointError):
+        if errors:
             raise errors[0]
-        for rank, each in answers.items():
-            if each == _DONE:
-                self._proven.add(rank)
-            elif isinstance(each, Failure):
-                self._note(rank, each)
-        return [0] * len(errors) + [rank for rank, each in answers.items() if each != _DONE]
+        return results
 
-    def _note(self, rank: int, failure: Failure) -> None:
-        """One that has never reached the mirror probably cannot, and each try would hold up a copy."""
-        if failure.code is not Code.DAMAGED and rank not in self._proven:
-            self._lost.add(rank)
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning("rank %d could not upload its share, so another does: %s", rank, failure.cause)
+    def _result(self, rank: int, answer: bytes | Failure | NoAnswer, is_outage: bool) -> _Result:
+        """A rank that has never reached the mirror probably cannot, and each try would hold up a copy."""
+        rest = time.monotonic() + min(self._timeout, _REST_SECONDS)
+        if isinstance(answer, Failure):
+            if is_outage:
+                return _Result()
+            result, problem, rest = _Result(), answer.cause, rest if rank in self._proven else math.inf
+        elif isinstance(answer, NoAnswer):
+            result, problem = _Result(may_go_on=answer.may_go_on), answer.failure.summary()
+        elif (result := decode(answer, type=_Result)).may_go_on:
+            problem = "its storage made no progress."
+        else:
+            self._proven |= {rank} if result.done else set()
+            return result
+        self._passed_over[rank] = rest
+        logger.warning("rank %d could not upload its share, so another does: %s", rank, problem)
+        return result
+
+
+def _note_damage(source: StoredCheckpoint, results: dict[int, _Result]) -> bool:
+    """Whether some copy on the nodes' disks has been found damaged."""
+    if not isinstance(disks := source.source, Disks):
+        return False
+    for rank, result in results.items():
+        for path, problem in result.damaged.items():
+            disks.note_damage(disks.placement.disk_of[rank], source.directory, path)
+            logger.warning("passing over the copy on rank %d's disk: %s", rank, problem)
+    return any(each.damaged for each in results.values())

@@ -1,10 +1,12 @@
 """`disk_copies`: a kill or an error at every operation on one node's disk, and nodes that die or hang."""
 
 import errno
+import gc
 import itertools
 import os
 import shutil
 import signal
+import threading
 import time
 
 import pytest
@@ -13,6 +15,8 @@ import torch.distributed as dist
 from distckpt import CheckpointError, RankTimeoutError, StorageError
 from tests.faults.disks.nodes import directory, open_job
 from tests.faults.operations import CHANGES, At, failing, watching
+from tests.support.ranks import STORE
+from tests.unattended.support import eventually
 
 STRIDE = 1 if os.environ.get("DISTCKPT_THOROUGH") else 13
 """Every operation takes about ten minutes."""
@@ -130,6 +134,50 @@ def test_an_async_save_returns_before_any_copy_is_made(nodes):
             return job.wait().committed
 
     assert nodes.run("ab", job) == [True, True]
+    assert nodes.resumed("xb") == (1, 1)
+
+
+def test_a_job_goes_on_after_its_store_was_frozen_between_two_saves(nodes):
+    def job(rank):
+        with open_job(timeout=4) as job:
+            job.commit(1)
+            dist.barrier()
+            if rank == 0:
+                os.kill(STORE.pid, signal.SIGSTOP)
+                time.sleep(5.5)
+                os.kill(STORE.pid, signal.SIGCONT)
+            dist.barrier()
+            return job.commit(2).step
+
+    assert nodes.run("ab", job) == [2, 2]
+
+
+def test_a_store_that_dies_in_a_commit_leaves_the_step_in_doubt(nodes):
+    def job(rank):
+        def befall(_, path):
+            if rank == 0 and path.endswith("manifest.json"):
+                os.kill(STORE.pid, signal.SIGKILL)
+
+        with (
+            pytest.raises(RankTimeoutError) as caught,
+            watching(os.getcwd(), ["replace"], befall),
+            open_job() as job,
+        ):
+            job.commit(1)
+        return str(caught.value)
+
+    assert all("Step 1 may have been saved" in each for each in nodes.run("ab", job))
+    assert nodes.resumed("ab") == (1, 1)
+
+
+def test_a_manager_that_is_dropped_leaves_no_agent_running(nodes):
+    def job(_):
+        open_job().commit(1)
+        gc.collect()
+        eventually(lambda: all(each.name != "distckpt-agent" for each in threading.enumerate()))
+        dist.barrier()
+
+    nodes.run("ab", job)
     assert nodes.resumed("xb") == (1, 1)
 
 

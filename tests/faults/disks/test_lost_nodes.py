@@ -1,11 +1,13 @@
 """`disk_copies`: nodes are lost, replaced, reordered and brought back, and their copies are damaged."""
 
+import errno
 import json
 import logging
 import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from distckpt import CheckpointManager, CheckpointPathError, CorruptCheckpointEr
 from distckpt.run.disks.placement import Placement, Sighting
 from tests.faults.disks.nodes import NAMES, directory, flip_last_byte, open_job
 from tests.faults.job import Job, damaged_in, resumed
+from tests.faults.operations import watching
 from tests.support.models import assert_same, build, train, whole, wrap
 
 
@@ -135,6 +138,32 @@ def test_replicated_state_of_many_blocks_returns_past_a_lost_node_and_a_flipped_
     for path in nodes.root("b").glob("*/model/*.safetensors"):
         flip_last_byte(path)
     nodes.run("bxda", resume)
+
+
+def test_a_damaged_copy_is_passed_over_on_a_slow_disk(nodes):
+    nodes.save("abc", [1])
+    for path in nodes.root("b").glob("*/model/00001-*"):
+        flip_last_byte(path)
+
+    def job(_):
+        with open_job() as job, watching(os.getcwd(), ["open"], lambda *_: time.sleep(0.05)):
+            return job.resumed()
+
+    assert nodes.run("abc", job) == [(1, 1)] * 3
+
+
+def test_a_disk_that_cannot_read_a_file_is_passed_over(nodes):
+    nodes.save("abc", [1, 2])
+
+    def job(rank):
+        def fail(_, path):
+            if rank == 1 and path.endswith(("manifest.json", ".safetensors")):
+                raise OSError(errno.EIO, "Input/output error")
+
+        with watching(os.getcwd(), ["open"], fail), open_job() as job:
+            return job.resumed()
+
+    assert nodes.run("abc", job) == [(2, 2)] * 3
 
 
 def test_a_shard_with_no_good_copy_costs_its_step_alone(nodes, caplog):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import distckpt
 from tests.faults.disks.nodes import directory, flip_last_byte, open_job
 from tests.faults.job import Job, damaged_in, leftovers, resumed
-from tests.faults.operations import At, failing, watching
+from tests.faults.operations import READS, At, failing, watching
 from tests.support.models import build, train
 from tests.support.ranks import run_ranks, try_ranks
 
@@ -78,6 +78,35 @@ def test_a_damaged_copy_never_reaches_the_mirror(nodes):
     nodes.save("abc", [3], mirror=nodes.mirror)
     assert [each.step for each in distckpt.list_checkpoints(nodes.mirror)] == [1, 2, 3]
     assert distckpt.read(f"{nodes.mirror}/{directory(1)}")["model"]["weight"][0, 0] == 1001
+
+
+def test_the_mirror_gets_the_good_copy_of_each_file_and_the_next_save_mends_the_others(nodes):
+    nodes.save("abc", [1])
+    intact = {}
+    for name, pattern in [("b", "model/00001-*"), ("c", "rng/**/00001-*"), ("a", "part-00000-*")]:
+        (path, *_) = (nodes.root(name) / directory(1)).glob(pattern)
+        intact[name] = path, path.read_bytes()
+        flip_last_byte(path)
+
+    def job(_):
+        with open_job(mirror=nodes.mirror) as job:
+            job.commit(2)
+            job.commit(3)
+
+    nodes.run("abc", job)
+    assert [each.step for each in distckpt.list_checkpoints(nodes.mirror)] == [1, 2, 3]
+    assert all(path.read_bytes() == data for path, data in map(intact.get, "ab"))  # nothing has read c's
+
+
+def test_ranks_that_cannot_read_the_mirror_resume_from_it_through_rank_0(nodes):
+    nodes.save("abc", [1], mirror=nodes.mirror)
+
+    def job(rank):
+        shut_out = watching(nodes.mirror, READS if rank else (), failing(errno.EACCES))
+        with shut_out, open_job(mirror=nodes.mirror) as job:
+            return job.resumed()
+
+    assert nodes.run("xyz", job) == [(1, 1)] * 3
 
 
 def test_ranks_that_leave_on_an_error_stay_until_the_mirror_has_their_share(nodes):
