@@ -97,6 +97,8 @@ def read_once(
                 name_ranks(spoiled),
             )
         read(restores)
+    else:  # nothing is left to read, but only now can what came in packs be unpacked
+        read({name: replace(each, targets={}) for name, each in restores.items()})
 
 
 def _pass_on(ranks: Ranks, rings: Mapping[str, "_Ring"]) -> list[int]:
@@ -186,6 +188,7 @@ def _without(restores: Mapping[str, Restore], unread: list[_Wanted]) -> dict[str
     return {
         name: replace(
             restore,
+            unpack=lambda: None,
             targets={
                 key: [piece for piece in pieces if id(piece) not in left_out]
                 for key, pieces in restore.targets.items()

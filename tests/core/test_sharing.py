@@ -176,3 +176,17 @@ def test_a_rank_that_dies_in_the_ring_is_named_and_not_those_that_wait_behind_it
     for outcome in (outcomes[0], *outcomes[2:]):
         assert type(outcome.error) is RankTimeoutError, outcome.trace
         assert "rank 1 sent none of its data" in str(outcome.error)
+
+
+def test_small_tensors_that_are_stored_in_packs_are_unpacked_only_once_they_have_arrived(tmp_path):
+    def job(rank):
+        on_disk(tmp_path, rank)
+        torch.manual_seed(0)
+        rows = [(torch.rand(256), number) for number in range(2500)]
+        with CheckpointManager("run", {"replay": {"rows": rows}}) as manager:
+            manager.save(1)
+        with CheckpointManager("run", {"replay": (fresh := {"rows": []})}) as manager:
+            manager.resume()
+        return all(torch.equal(a[0], b[0]) for a, b in zip(fresh["rows"], rows, strict=True))
+
+    assert run_ranks(2, job) == [True, True]

@@ -314,3 +314,31 @@ def test_a_table_with_any_part_replaced_loads_or_is_refused(tmp_path, forgery):
             distckpt.read(forgery.directory, only=["notes"])
             load(forgery.directory, {"notes": {"steps": {0: bulk.Step(np.zeros(1, int), {}, None)}}})
         assert main(["inspect", str(forgery.directory), "--item", "notes"]) in (0, 1)
+
+
+class Episode(collections.namedtuple("Episode", "observations actions")):
+    def __getitem__(self, step):
+        observations, actions = self
+        return observations[step], actions[step]
+
+
+def test_a_named_tuple_that_is_indexed_in_its_own_way_keeps_its_fields(tmp_path, fewest):
+    rows = [Episode([at, at + 1], [7, 8]) for at in range(40)]
+    with CheckpointManager(tmp_path, {"replay": {"rows": rows}}) as manager:
+        assert has_table(manager.save(1))
+    with torch.serialization.safe_globals([Episode]):
+        distckpt.load(tmp_path, {"replay": (fresh := {"rows": []})})
+    assert fresh["rows"] == rows and type(fresh["rows"][0]) is Episode
+
+
+@pytest.mark.parametrize("library", [np, torch])
+def test_what_the_rows_of_an_item_that_is_itself_a_table_share_is_filled_in_place(tmp_path, fewest, library):
+    def build(scale):
+        base, shared = library.arange(43) * scale, [scale]
+        return base, shared, {"rows": {at: (base[at : at + 3], shared, [at]) for at in range(40)}}
+
+    with CheckpointManager(tmp_path, build(1)[2]) as manager:
+        assert has_table(manager.save(1))
+    base, shared, state = build(0)
+    distckpt.load(tmp_path, state)
+    assert base[:42].tolist() == list(range(42)) and shared == [1]

@@ -227,7 +227,7 @@ class _Table:
         if has_more or not names or set(map(len, column.values)) != {len(names)}:
             return self._loose(column)
         form = [records.NAMED_TUPLE, names, records.name_of(cls)]
-        return self._fields(form, column, column.values, range(len(names)), names)
+        return self._fields(form, column, list(map(tuple, column.values)), range(len(names)), names)
 
     def _dataclasses(self, column: _Column) -> Tree:
         cls = type(column.values[0])

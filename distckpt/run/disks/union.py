@@ -218,7 +218,7 @@ class Disks(Storage):
         found = {
             disk: decode(answer, type=kind)
             for disk, rank in ranks.items()
-            if isinstance(answer := answers[rank], bytes)
+            if isinstance(answer := answers.get(rank), bytes)
         }
         _require_all(answers, but_errors=one_will_do and any(found.values()))
         return found

@@ -236,7 +236,10 @@ class DictAdapter(PlainAdapter):
             if key not in value and isinstance(item, torch.Tensor) and self._must_stay(item)
         }
         load.missing = list(map(str, kept))
-        return super()._restore(load, {**value, **kept})
+        merged = {**value, **kept}
+        if id(value) in load.pool.containers:
+            load.pool.containers[id(merged)] = merged
+        return super()._restore(load, merged)
 
 
 class TensorAdapter(PlainAdapter):
