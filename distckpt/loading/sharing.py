@@ -138,8 +138,9 @@ def _bundles(index: Index, restores: Mapping[str, Restore]) -> dict[str, list[_W
     for each in _with_memory_of_their_own(wanted):
         copy, *others = index.items[each.item].tensors[each.key]
         shape, (offsets, data) = index.layouts[copy.layout].shape, each.piece
-        within = all(at + size <= most for at, size, most in zip(offsets, data.shape, shape, strict=True))
-        if within and not others:
+        if others or len(shape) != data.ndim:
+            continue
+        if all(at + size <= most for at, size, most in zip(offsets, data.shape, shape, strict=True)):
             kinds[each.item, data.shape == shape].append(each)
     bundles = {}
     for bundle in kinds.values():

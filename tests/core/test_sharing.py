@@ -190,3 +190,16 @@ def test_small_tensors_that_are_stored_in_packs_are_unpacked_only_once_they_have
         return all(torch.equal(a[0], b[0]) for a, b in zip(fresh["rows"], rows, strict=True))
 
     assert run_ranks(2, job) == [True, True]
+
+
+def test_a_tensor_that_has_other_dimensions_on_each_rank_is_not_shared(tmp_path):
+    def job(rank):
+        on_disk(tmp_path, rank)
+        own = torch.full((2,) * (rank + 1), rank + 1)
+        with CheckpointManager("run", {"own": {"tensor": own}}) as manager:
+            manager.save(1)
+        with CheckpointManager("run", {"own": (fresh := {})}) as manager:
+            manager.resume()
+        return torch.equal(fresh["tensor"], own)
+
+    assert run_ranks(2, job) == [True, True]
