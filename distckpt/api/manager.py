@@ -166,6 +166,8 @@ class CheckpointManager:
         """Save the state, commit it, and prune. Every rank calls it with the same step.
 
         With `async_save` it returns once the state is copied, and the result's `committed` is False.
+        If the state just resumed would, unchanged and with no metrics, replace an earlier step, it only
+        warns, and returns the resumed checkpoint.
 
         Args:
             step: The number of finished steps.
