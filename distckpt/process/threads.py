@@ -302,6 +302,12 @@ def collector_paused() -> Iterator[None]:
             timer.join()
 
 
+def collect_young() -> None:
+    """During a pause, for many new objects that will last: they are quickest to walk while still cached."""
+    if _pauses:
+        gc.collect(1)  # with 0, the next collection would walk all that they have been put in
+
+
 def _in_child() -> None:
     """A data loader's worker never leaves the call that it was forked in."""
     _under_way.clear()

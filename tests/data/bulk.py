@@ -106,7 +106,8 @@ def state_of(form, content, length):
     extras = {"now": seen[-1], "best": steps[:1], "seen": seen, "sorted": steps[::-1]}
     for name in shape.sample(list(extras), shape.randrange(3)):
         state[shape.choice(list(state))][name] = extras[name]
-    return state
+    is_item = isinstance(state["agent"]["steps"], dict) and shape.random() < 0.5
+    return state | {"rows": state["agent"].pop("steps") if is_item else {}}
 
 
 def parts_of(value):

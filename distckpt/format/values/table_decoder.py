@@ -14,6 +14,9 @@ from distckpt.format.index import Dims, Tree
 from distckpt.format.values import records, tables
 from distckpt.format.values.tables import MAPPINGS, SEQUENCES, Pool, counts_from_tree
 from distckpt.format.values.types import MAX_COLLISIONS, collide
+from distckpt.process.threads import collect_young
+
+_ROWS_IN_CACHE = 2048
 
 
 class Blocks:
@@ -106,9 +109,9 @@ def _fields(source: Source, form: Tree, columns: list[Sequence[Any]], hashed: bo
     rows = zip(*columns, strict=True)
     match form:
         case ["tuple"]:
-            return list(rows)
+            return _listed(rows)
         case ["list"]:
-            return list(map(list, rows))
+            return _listed(map(list, rows))
         case [kind, list(names), *rest] if {str}.issuperset(map(type, names)):
             if len(set(names)) == len(names) == len(columns):
                 if kind == "dict" and not rest:
@@ -119,6 +122,15 @@ def _fields(source: Source, form: Tree, columns: list[Sequence[Any]], hashed: bo
                 if kind in (records.DATACLASS, records.NAMED_TUPLE):
                     return source.objects(form, columns, hashed)
     raise ValueError("not a form of container")
+
+
+def _listed(rows: Iterator[Any]) -> list[Any]:
+    values: list[Any] = []
+    while part := list(islice(rows, _ROWS_IN_CACHE)):
+        values += part
+        if len(part) == _ROWS_IN_CACHE:
+            collect_young()
+    return values
 
 
 def _runs(source: Source, tree: Tree, lengths: list[int], columns: list[Tree], hashed: bool) -> list[Any]:

@@ -71,6 +71,11 @@ class Pool:
     blocks: list[str] = field(default_factory=list)
     """At a save, the keys of the tensors that arrays were copied into."""
 
+    def stands_for(self, copy: Any, container: Any) -> None:
+        """Count a shallow copy as a table if the container is one."""
+        if id(container) in self.containers:
+            self.containers[id(copy)] = copy
+
     def numbers(self) -> dict[int, int]:
         """By `id`."""
         return dict(zip(map(id, chain(*self.batches)), count()))

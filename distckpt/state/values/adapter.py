@@ -4,7 +4,7 @@ Each is saved as one value, so ranks whose dicts have different keys get their o
 """
 
 import json
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import replace
@@ -84,15 +84,13 @@ class StatefulAdapter(Adapter):
         return None
 
     def capture(self) -> ItemSnapshot:
-        snapshot, _ = self._capture()
+        snapshot, _ = self._capture(self.get())
         if snapshot.tensors and type(self) is StatefulAdapter:
             snapshot.notes.update(aliases.note_on(self.obj))
         return snapshot
 
-    def _capture(self) -> tuple[ItemSnapshot, Pool]:
-        return capture_value(
-            self.name, self.get(), self.sharing, self.context.allow_pickle, as_data=self.as_data
-        )
+    def _capture(self, value: Any) -> tuple[ItemSnapshot, Pool]:
+        return capture_value(self.name, value, self.sharing, self.context.allow_pickle, as_data=self.as_data)
 
     def prepare(self, saved: SavedItem) -> Restore:
         load = LoadTargets(saved, self.context.allow_pickle)
@@ -178,7 +176,7 @@ class PlainAdapter(StatefulAdapter):
         self.peers.updates.apply(self.name)
 
     def capture(self) -> ItemSnapshot:
-        snapshot, pool = self._capture()
+        snapshot, pool = self._capture(self.get())
         self.peers.note(self.name, snapshot, pool, self.context.world_size > 1)
         return snapshot
 
@@ -225,6 +223,12 @@ class DictAdapter(PlainAdapter):
     def get(self) -> Any:
         return self.obj if type(self.obj) in (dict, OrderedDict, Counter) else dict(self.obj)
 
+    def _capture(self, value: Any) -> tuple[ItemSnapshot, Pool]:
+        snapshot, pool = super()._capture(value)
+        if type(self.obj) is defaultdict:
+            pool.stands_for(self.obj, value)
+        return snapshot, pool
+
     def _restore(self, load: LoadTargets, value: Any) -> Restore:
         if not isinstance(value, Mapping):
             load.targets.clear()
@@ -236,10 +240,8 @@ class DictAdapter(PlainAdapter):
             if key not in value and isinstance(item, torch.Tensor) and self._must_stay(item)
         }
         load.missing = list(map(str, kept))
-        merged = {**value, **kept}
-        if id(value) in load.pool.containers:
-            load.pool.containers[id(merged)] = merged
-        return super()._restore(load, merged)
+        load.pool.stands_for(whole := {**value, **kept}, value)
+        return super()._restore(load, whole)
 
 
 class TensorAdapter(PlainAdapter):

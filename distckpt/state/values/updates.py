@@ -145,7 +145,8 @@ class Updates:
             was_shared, inside = labels is None or path in labels, (*within, id(saved))
             in_table = labels is not None and not tables.isdisjoint(inside)
             pooled = None
-            if in_table and not was_shared and (live is not _ABSENT or id(saved) in met):
+            is_row = in_table and id(saved) not in tables
+            if is_row and not was_shared and (live is not _ABSENT or id(saved) in met):
                 met.update([id(saved)] if (pooled := shared.pooled(saved)) else ())
             own_labels = None if labels is None else pooled or labels.get(path) or Labels(path, path)
             result = _Pair(live, saved, own_labels, was_shared, pooled is not None, kept)
