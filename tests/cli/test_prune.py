@@ -1,6 +1,6 @@
 import errno
 import shutil
-import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +14,11 @@ from tests.support.ranks import FORK
 from tests.support.stores import intercept, refusal
 
 LOSSES = {1: 0.5, 2: 0.1, 3: 0.9, 4: 0.2, 5: 0.8, 6: 0.7}
+
+
+def while_it_waits(monkeypatch, action):
+    """In place of the command's own pause alone: other code sleeps too."""
+    monkeypatch.setattr(pruning, "time", SimpleNamespace(sleep=lambda _: action()))
 
 
 def reasons(result, part="removed"):
@@ -141,7 +146,7 @@ def test_prune_spares_a_live_writer(cli, tmp_path, sequence):
 
 def test_prune_spares_a_directory_whose_marker_is_about_to_arrive(cli, tmp_path, monkeypatch):
     at(tmp_path, 1).mkdir()
-    monkeypatch.setattr(time, "sleep", lambda _: begin_save(tmp_path, 1))
+    while_it_waits(monkeypatch, lambda: begin_save(tmp_path, 1))
     assert list(reasons(cli("prune", tmp_path, "--json"), "spared")) == [1]
     assert (at(tmp_path, 1) / "model" / "half.safetensors").exists()
 
@@ -149,7 +154,7 @@ def test_prune_spares_a_directory_whose_marker_is_about_to_arrive(cli, tmp_path,
 def test_prune_spares_a_checkpoint_whose_files_show_late(cli, tmp_path, monkeypatch):
     root = run_of(tmp_path / "run", {1: 1.0, 2: 1.0})
     hidden = (file := data_file(at(root, 2))).rename(tmp_path / "hidden")
-    monkeypatch.setattr(time, "sleep", lambda _: hidden.rename(file))
+    while_it_waits(monkeypatch, lambda: hidden.rename(file))
     assert list(reasons(cli("prune", root, "--json"), "spared")) == [2]
     cli("verify", at(root, 2))
 
