@@ -6,7 +6,7 @@ from distckpt.cli import arguments, terminal
 from distckpt.cli.facts import Facts, headings
 from distckpt.cli.terminal import Cell, Status
 from distckpt.format.reporting import counted
-from distckpt.run.catalog import Entry, examine
+from distckpt.run.catalog import Condition, Entry, examine
 from distckpt.run.history import Timeline, survey
 from distckpt.run.retention import Retention
 from distckpt.run.roots import is_checkpoint_directory
@@ -29,7 +29,10 @@ def run(root: str, as_json: bool) -> int:
         latest = timeline.live[-1]
         assert latest.manifest is not None
         metric = latest.manifest.retention.metric
-        best = next(iter(Retention.of(latest.manifest).ranked(timeline.live)), None)
+        if elsewhere := timeline.best_elsewhere():
+            terminal.complain("warning", elsewhere)
+        else:
+            best = next(iter(Retention.of(latest.manifest).ranked(timeline.live)), None)
     if as_json:
         rows = [
             Facts.of(entry).as_json()
@@ -57,7 +60,10 @@ def _show(
         note = ", ".join(["pinned"] * entry.amendments.pinned + ["slim"] * bool(entry.slim))
         rows.append([*Facts.of(entry).row(metrics, statuses[entry.name], marks), note])
     terminal.table([*headings(metrics), "NOTE"], rows)
-    notes = [f"{arguments.label(entry)}: {text}" for entry in entries if (text := entry.detail())]
+    alike = [entry for entry in entries if entry.condition is Condition.PARTIAL][:-1]
+    notes = [
+        f"{arguments.label(each)}: {each.detail()}" for each in entries if each.detail() and each not in alike
+    ]
     if more := len(common) - len(metrics):
         notes.append(f"{counted(more, 'more metric')}: see `distckpt inspect` or --json.")
     for note in ["", *notes] if notes else []:

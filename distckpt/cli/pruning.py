@@ -30,6 +30,12 @@ def run(root: str, overrides: Mapping[str, Any], dry_run: bool, as_json: bool) -
     catalog = Catalog(storage)
     with terminal.progress("Verifying what stays") as progress:
         retention, plan = _checked_plan(catalog, overrides, progress)
+    if retention.keep_best and plan.kept and not retention.ranked(plan.kept):
+        terminal.complain(
+            "warning",
+            f"no checkpoint here has the metric {retention.metric!r}, so none stays for being best. "
+            "If it was added in the mirror, the best are there.",
+        )
     removed, changed = (arguments.in_order(plan.doomed), []) if dry_run else _carry_out(catalog, plan)
     failed = [entry for entry in plan.doomed if entry not in removed and entry not in changed]
     spared = dict.fromkeys(changed, "a running job has changed it.") | dict.fromkeys(

@@ -119,6 +119,15 @@ class OnDisks(msgspec.Struct, frozen=True):
         )
 
 
+class BestElsewhere(msgspec.Struct, frozen=True):
+    """The run's best checkpoint before this one, where only the mirror had it."""
+
+    save_id: Token
+    step: Count
+    score: float
+    url: str
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format_version: Version = 1
     save_id: Token
@@ -141,6 +150,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     slim: Annotated[list[str], Meta(min_length=1)] | None = None
     """The only items that count, if it has been slimmed. The index and the parts still list the others."""
     on_disks: OnDisks | None = None
+    best_elsewhere: BestElsewhere | None = None
     files: list[FileEntry]
 
     def as_whole(self) -> "Manifest":

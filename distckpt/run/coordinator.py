@@ -26,6 +26,7 @@ from distckpt.errors import (
     StorageError,
 )
 from distckpt.format.manifest import (
+    BestElsewhere,
     Format,
     Health,
     Manifest,
@@ -242,12 +243,7 @@ class Coordinator:
             retention=self.retention,
             files=sorted((file for each in save.files for file in each), key=lambda file: file.path),
         )
-        if self.history.root.spans_disks:
-            view = self.history.mirror
-            mirror = printable(view.catalog.storage.url()) if view else None
-            manifest = msgspec.structs.replace(
-                manifest, format_version=2, on_disks=OnDisks(save.version, mirror)
-            )
+        manifest = self._with_other_places(manifest, before)
         with self._saying_what_is_safe(step, self._size):
             if (same := self._only_relabels(save, draft, manifest, spared)) is not None:
                 messages.not_saved_again(step, same)
@@ -399,6 +395,27 @@ class Coordinator:
             return []  # the job has gone on from it, and retention has removed it
         earlier = (each for each in timeline.live if each.step == step and each.sequence < loaded.sequence)
         return [each for each in (loaded, *earlier) if not self._saved or each.save_id not in self._spared]
+
+    def _with_other_places(self, manifest: Manifest, before: Timeline) -> Manifest:
+        """With what someone who sees only this directory or root must know of the rest of the run."""
+        root, view, retention = self.history.root, self.history.mirror, self.retention
+        if root.spans_disks:
+            on_disks = OnDisks(
+                manifest.format_version, printable(view.catalog.storage.url()) if view else None
+            )
+            manifest = msgspec.structs.replace(manifest, format_version=2, on_disks=on_disks)
+        if view and retention.metric:
+            timeline = before if self._saved else Timeline(before.entries, manifest.superseded)
+            for best in timeline.best(retention, 1):
+                lasts = best.step != manifest.step and (retention.keep_best or not retention.mortal([best]))
+                if (
+                    best.storage is not root
+                    and lasts
+                    and math.isfinite(score := best.metrics[retention.metric])
+                ):
+                    elsewhere = BestElsewhere(best.save_id, best.step, score, printable(best.url))
+                    manifest = msgspec.structs.replace(manifest, best_elsewhere=elsewhere)
+        return manifest
 
     def _only_relabels(self, save: Written, draft: Draft, new: Manifest, spared: list[Entry]) -> Entry | None:
         """The resumed checkpoint, if the save would put a copy of it in the place of an earlier step."""

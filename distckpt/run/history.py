@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from distckpt.errors import Code, Failure, StorageError
-from distckpt.format.manifest import Health
+from distckpt.format.manifest import Health, printable
 from distckpt.run.catalog import Catalog, Condition, Entry, second_looks
 from distckpt.run.mirror_view import MirrorView, warn_of_outage
 from distckpt.run.retention import Retention, health_of, newest_healthy
@@ -236,11 +236,27 @@ class Timeline:
             raise self._not_found(which, root).error()
         return [entry]
 
+    def best_elsewhere(self) -> str | None:
+        """Where the run's best checkpoint is, if the newest manifest knows of a better one than any here."""
+        manifest = self.live[-1].manifest if self.live else None
+        if manifest is None or (other := manifest.best_elsewhere) is None:
+            return None
+        retention = Retention.of(manifest)
+        rank = other.score if retention.mode == "min" else -other.score, other.step
+        if any(each.save_id == other.save_id for each in self.entries) or any(
+            retention.rank(each) < rank for each in self.best(retention, 1)
+        ):
+            return None
+        return f"the run's best checkpoint, step {other.step}, is only in the mirror: {printable(other.url)}."
+
     def _best(self, retention: Retention | None, root: str) -> Entry | None:
         """A damaged one competes too, unless its step has a good copy or was saved again."""
         if not self.live:
             return None
         assert self.live[-1].manifest is not None
+        if retention is None and (elsewhere := self.best_elsewhere()):
+            advice = "Give that path, or the mirror, in place of the root."
+            raise Failure(Code.NOT_FOUND, elsewhere, advice, advice).error()
         retention = retention or Retention.of(self.live[-1].manifest)
         if retention.metric is None:
             cause = f"{root} has no best checkpoint, as no metric is set."

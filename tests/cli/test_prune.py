@@ -225,3 +225,9 @@ def test_another_metric_does_not_inherit_the_runs_mode(cli, tmp_path, metric):
     assert steps_in(tmp_path) == [1, 2, 3]
     cli("prune", tmp_path, *flags, "--mode", "max")
     assert steps_in(tmp_path) == [2, 3]
+
+
+def test_prune_warns_when_no_checkpoint_has_the_metric_that_would_keep_it(cli, tmp_path):
+    with CheckpointManager(tmp_path, {"x": {}}, keep_best=2, metric="val") as manager:
+        manager.save(1)
+    assert "none stays for being best" in cli("prune", tmp_path).err

@@ -18,6 +18,7 @@ from distckpt import (
     StepConflictError,
     StorageError,
 )
+from distckpt.cli import main
 from distckpt.run.mirror import worker as mirror_module
 from tests.support.ranks import run_alone, run_ranks, try_ranks
 from tests.support.stores import intercept, path_of, refusal
@@ -443,3 +444,27 @@ def test_a_mirror_on_drive_warns_against_keeping_only_one(root, drive, caplog):
     mirrored(root, drive.url, 1, 2, keep_last=1)
     assert "keep_last=2 or more" in caplog.text
     assert steps_in(drive.url) == [2]
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_a_root_that_lacks_the_runs_best_does_not_offer_another_as_best(root, tmp_path, mode, capsys):
+    mirror, sign = tmp_path / "mirror", 1 if mode == "min" else -1
+    options = {"mirror": mirror, "keep_last": 1, "keep_best": 1, "metric": "loss", "mode": mode}
+    with Run(root, **options) as run:
+        run.save(1, loss=sign)
+        run.save(2, loss=sign * 3)
+    shutil.rmtree(root)
+    with Run(root, **options) as run:
+        run.resume()
+        run.save(3, loss=sign * 2)
+    assert main(["path", str(root), "--step", "best"]) != 0 and main(["ls", str(root)]) == 0
+    output = capsys.readouterr()
+    assert output.err.count(f"{mirror}/step-00000001") == 2 and "best" not in output.out
+    assert main(["path", str(mirror), "--step", "best"]) == 0
+    assert capsys.readouterr().out.strip().endswith("step-00000001")
+
+    with Run(root, **options) as run:
+        run.resume()
+        run.save(4, loss=0)
+    assert main(["path", str(root), "--step", "best"]) == 0
+    assert capsys.readouterr().out.strip().endswith("step-00000004")
