@@ -58,7 +58,7 @@ def test_no_guide_has_python_that_is_not_run():
 
 
 class TestTheNanoGptMove:
-    """The guide's first block builds the objects, and its second trains for 40 steps."""
+    """The guide's first block builds the objects, and its second trains for 45 steps."""
 
     setup, loop = (text for _, text in examples(TOP / "docs" / "guides" / "own-loop.md")[:2])
 
@@ -81,13 +81,21 @@ class TestTheNanoGptMove:
     def test_a_killed_run_ends_as_one_that_never_saved(self, ranks, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
         group = {"process_group": ranks > 1}
-        plain = "_, train_step = build()\nfor step in range(1, 41): train_step(step)"
+        plain = "_, train_step = build()\nfor step in range(1, 46): train_step(step)"
         expected = run_ranks(ranks, self.job, plain, **group)
         killed = try_ranks(ranks, self.job, self.loop, 27, **group)
         assert -signal.SIGKILL in [each.exitcode for each in killed]
         assert run_ranks(ranks, self.job, self.loop, **group) == [
-            ({step: losses[step] for step in range(21, 41)}, weights) for losses, weights in expected
+            ({step: losses[step] for step in range(21, 46)}, weights) for losses, weights in expected
         ]
+
+    def test_running_it_again_once_finished_changes_nothing(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        run_alone(self.job, 0, self.loop)
+        finished = distckpt.list_checkpoints("runs/gpt")
+        assert finished[-1].step == 45 and "val_loss" in finished[-1].metrics
+        assert run_alone(self.job, 0, self.loop)[0] == {}
+        assert distckpt.list_checkpoints("runs/gpt") == finished
 
     def test_check_resume_names_the_batch_if_it_is_left_out(self):
         def check():
