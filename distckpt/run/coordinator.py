@@ -18,7 +18,6 @@ from distckpt.comm.agents import Agent, Crew
 from distckpt.errors import (
     CheckpointError,
     Code,
-    CorruptCheckpointError,
     Failure,
     Outcome,
     Result,
@@ -26,21 +25,18 @@ from distckpt.errors import (
     StorageError,
 )
 from distckpt.format.manifest import (
-    BestElsewhere,
     Format,
     Health,
     Manifest,
-    OnDisks,
-    printable,
     storable_metrics,
 )
-from distckpt.format.stored import StoredCheckpoint
-from distckpt.run import messages, pruning, slimming
+from distckpt.run import messages, pruning, reruns, slimming
 from distckpt.run.catalog import Condition, Entry
 from distckpt.run.commit import Draft
 from distckpt.run.disks import upkeep
 from distckpt.run.disks.placement import Placement
 from distckpt.run.disks.union import Disks
+from distckpt.run.elsewhere import with_other_places
 from distckpt.run.history import History, Lineage, Timeline, merged
 from distckpt.run.mirror.contents import Goal
 from distckpt.run.mirror.uploads import Uploaders
@@ -221,7 +217,7 @@ class Coordinator:
                 self._draft.require_intact()
 
     def commit(self, save: Written) -> Entry:
-        """Returns the checkpoint that holds the state: the new one, unless the save `_only_relabels`."""
+        """Returns the checkpoint that holds the state: the new one, unless that would only be a copy."""
         draft, before, step = self._draft, self.history.timeline(), save.step
         assert draft is not None
         rollback = (
@@ -243,13 +239,20 @@ class Coordinator:
             retention=self.retention,
             files=sorted((file for each in save.files for file in each), key=lambda file: file.path),
         )
-        manifest = self._with_other_places(manifest, before)
+        if self.history.mirror or self.history.root.spans_disks:
+            manifest = with_other_places(manifest, self.history, self.retention)
         with self._saying_what_is_safe(step, self._size):
-            if (same := self._only_relabels(save, draft, manifest, spared)) is not None:
-                messages.not_saved_again(step, same)
-                self.abort()
-                return same
-            metrics = self._inherited(save, draft, manifest, before) | save.metrics
+            metrics = next((each.metrics for each in before.at(step) if each.save_id in self._saved), {})
+            if (loaded := self._loaded) and not self._saved and not save.metrics:
+                if len(spared) > 1:  # it would take the place of an earlier step
+                    draft.check(manifest)
+                    self._refresh_alone(ignore=draft.name)
+                    if same := reruns.only_copy_of(loaded, save, draft, manifest, self.history.timeline()):
+                        messages.not_saved_again(step, same)
+                        self.abort()
+                        return same
+                metrics = reruns.inherited(loaded, save, draft, manifest, before)
+            metrics = metrics | save.metrics
             health = self._health.followed_by(metrics, save.nan_in)
             manifest = msgspec.structs.replace(manifest, metrics=storable_metrics(metrics), health=health)
             self._refresh_alone(ignore=draft.name)
@@ -396,58 +399,6 @@ class Coordinator:
         earlier = (each for each in timeline.live if each.step == step and each.sequence < loaded.sequence)
         return [each for each in (loaded, *earlier) if not self._saved or each.save_id not in self._spared]
 
-    def _with_other_places(self, manifest: Manifest, before: Timeline) -> Manifest:
-        """With what someone who sees only this directory or root must know of the rest of the run."""
-        root, view, retention = self.history.root, self.history.mirror, self.retention
-        if root.spans_disks:
-            on_disks = OnDisks(
-                manifest.format_version, printable(view.catalog.storage.url()) if view else None
-            )
-            manifest = msgspec.structs.replace(manifest, format_version=2, on_disks=on_disks)
-        if view and retention.metric:
-            timeline = before if self._saved else Timeline(before.entries, manifest.superseded)
-            for best in timeline.best(retention, 1):
-                lasts = best.step != manifest.step and (retention.keep_best or not retention.mortal([best]))
-                if (
-                    best.storage is not root
-                    and lasts
-                    and math.isfinite(score := best.metrics[retention.metric])
-                ):
-                    elsewhere = BestElsewhere(best.save_id, best.step, score, printable(best.url))
-                    manifest = msgspec.structs.replace(manifest, best_elsewhere=elsewhere)
-        return manifest
-
-    def _only_relabels(self, save: Written, draft: Draft, new: Manifest, spared: list[Entry]) -> Entry | None:
-        """The resumed checkpoint, if the save would put a copy of it in the place of an earlier step."""
-        if len(spared) < 2 or self._saved or save.metrics:
-            return None
-        draft.check(new)
-        self._refresh_alone(ignore=draft.name)
-        for newest in self.history.timeline().live[-1:]:
-            with suppress(CorruptCheckpointError, StorageError):
-                if newest.save_id == spared[0].save_id and _same(save, newest, draft, new, True):
-                    return newest
-        return None
-
-    def _inherited(self, save: Written, draft: Draft, new: Manifest, timeline: Timeline) -> dict[str, float]:
-        """The metrics of the checkpoint that this one replaces, where they still hold."""
-        for entry in (live := timeline.at(save.step)):
-            if entry.save_id in self._saved:
-                return entry.metrics
-        loaded = self._loaded  # the timeline has its late metrics too
-        old = next((each for each in live if loaded and each.save_id == loaded.save_id), loaded)
-        if old is None or old.step != save.step or save.metrics or self._saved or not old.metrics:
-            return {}
-        draft.check(new)
-        try:
-            if not _same(save, old, draft, new, False):
-                return {}
-        except (CorruptCheckpointError, StorageError) as error:
-            logger.warning(
-                "step %d keeps its metrics, but its weights were not compared: %s", old.step, error
-            )
-        return old.metrics
-
     def _warn_of_effects(self, entry: Entry, before: Timeline, spared: list[Entry]) -> None:
         after, loaded, metric = self.history.timeline(), self._loaded, self.retention.metric
         went_back = after.lineage != before.lineage
@@ -465,11 +416,3 @@ class Coordinator:
             self._backlog = max(min(self._backlog, len(waiting)), _SMALL_BACKLOG)
         elif metric and entry.metrics and not any(metric in each.metrics for each in reversed(after.live)):
             messages.unknown_metric(metric, entry.step, entry.metrics)
-
-
-def _same(save: Written, old: Entry, draft: Draft, new: Manifest, and_the_rest: bool) -> bool:
-    """Checksums decide where the ranks are as many as before. Otherwise rank 0 reads both checkpoints."""
-    stored = old.open()
-    if draft.storage.spans_disks and stored.manifest.world_size != new.world_size:
-        raise StorageError("they lie on the nodes' own disks, and the number of ranks has changed.")
-    return save.same_weights(stored, StoredCheckpoint(draft.storage, draft.name, new), and_the_rest)
