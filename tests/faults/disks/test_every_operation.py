@@ -18,8 +18,7 @@ from tests.faults.operations import CHANGES, At, failing, watching
 from tests.support.ranks import STORE
 from tests.unattended.support import eventually
 
-STRIDE = 1 if os.environ.get("DISTCKPT_THOROUGH") else 13
-"""Every operation takes about ten minutes."""
+STRIDE = 1 if os.environ.get("DISTCKPT_ALL_FAULTS") else 13
 
 
 @pytest.mark.parametrize("victim", [0, 1, 2])
