@@ -130,8 +130,10 @@ def test_an_index_loads_over_http(tmp_path):
 
 
 def bytes_read():
+    """Into this process. A `sendfile` that only fills the page cache counts as both read and written."""
     with open("/proc/self/io") as counters:
-        return int(counters.readline().split()[1])
+        read, written = (int(counters.readline().split()[1]) for _ in range(2))
+    return read - written
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's counters")
