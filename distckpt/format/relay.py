@@ -13,6 +13,7 @@ from distckpt.comm.ranks import Ranks
 from distckpt.format.stored import Source, open_listed
 from distckpt.storage import MissingFileError
 from distckpt.storage.base import Reader, Span
+from distckpt.storage.buffers import allocate
 
 
 def relaying(ranks: Ranks, source: Source, topic: str = "") -> AbstractContextManager[None]:
@@ -20,7 +21,7 @@ def relaying(ranks: Ranks, source: Source, topic: str = "") -> AbstractContextMa
 
     def read(request: bytes) -> memoryview:
         path, start, end = decode(request, type=tuple[str, int, int])
-        data = memoryview(bytearray(end - start))
+        data = allocate(end - start)
         with open_listed(source, path, [(start, end)]) as reader:
             reader.read_into(start, data)
         return data
@@ -78,7 +79,7 @@ class _PeerReader:
             transport.Fetch(
                 source.peer,
                 encode((self._path, start, end)),
-                memoryview(bytearray(end - start)),
+                allocate(end - start),
                 source.topic,
             )
             for start, end in chunks
