@@ -176,8 +176,7 @@ def _look_at_mirror(
 def _warn_of_weaknesses(storage: Storage, retention: Retention) -> None:
     if storage.caution:
         logger.warning("%s %s", storage.url(), storage.caution)
-    prunes = retention.keep_last or retention.keep_best or retention.keep_every
-    if prunes and (retention.keep_last or 1) < 2 and storage.syncs_late:
+    if retention.prunes and (retention.keep_last or 1) < 2 and storage.syncs_late:
         logger.warning(
             "Google Drive syncs late: if the machine is lost, the newest checkpoint may not have arrived "
             "while the one before it is already removed. Pass keep_last=2 or more."

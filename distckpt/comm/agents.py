@@ -40,6 +40,10 @@ def _pause(waited: float, pollers: int) -> float:
     return max(min(waited / 8, _LONGEST_PAUSE), 0.0005, pollers * 0.0002)
 
 
+def _beat_seconds(boxes: Mailboxes) -> float:
+    return min(boxes.timeout / 8, 1)
+
+
 class Dispatcher:
     """Rank 0's end. Any thread may use it."""
 
@@ -100,7 +104,7 @@ class Dispatcher:
 
     def show_progress(self) -> None:
         if time.monotonic() >= self._next_beat:
-            self._next_beat = time.monotonic() + min(self._boxes.timeout / 8, 1)
+            self._next_beat = time.monotonic() + _beat_seconds(self._boxes)
             with suppress(RankTimeoutError):
                 self._boxes.post(FAREWELL_SECONDS)
 
@@ -220,7 +224,7 @@ class Agent:
             if self._stopped:
                 raise _Cancelled
             if time.monotonic() >= self._next_beat:
-                self._next_beat = time.monotonic() + min(boxes.timeout / 8, 1)
+                self._next_beat = time.monotonic() + _beat_seconds(boxes)
                 boxes.post()
                 now, leader = boxes.from_leader()
                 if now.turn != reply.turn or leader.farewell is not None:
@@ -228,12 +232,10 @@ class Agent:
 
         boxes.discard_parts()
         boxes.post(turn=reply.turn, offer=None)
-        self._next_beat = time.monotonic() + min(boxes.timeout / 8, 1)
+        self._next_beat = time.monotonic() + _beat_seconds(boxes)
         if not (request := boxes.unpack(reply.answer[0])):
             return
-        heartbeat = (
-            Ticker(self._beat, min(boxes.timeout / 8, 1), "distckpt-agent") if self._heartbeats else None
-        )
+        heartbeat = Ticker(self._beat, _beat_seconds(boxes), "distckpt-agent") if self._heartbeats else None
         try:
             boxes.post(offer=boxes.pack(handler(request, progress)))
         except _Cancelled:

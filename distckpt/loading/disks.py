@@ -1,6 +1,5 @@
 """With `disk_copies`: reading a checkpoint from the nodes' disks, and finding out which copy is damaged."""
 
-import logging
 from functools import partial
 
 from distckpt.comm.ranks import Ranks
@@ -11,8 +10,6 @@ from distckpt.format.stored import StoredCheckpoint
 from distckpt.run.coordinator import Run
 from distckpt.run.disks.placement import Holders
 from distckpt.run.transfers import damage_in, writer_of
-
-logger = logging.getLogger("distckpt")
 
 
 def from_disks(ranks: Ranks, run: Run, name: str, manifest: Manifest, holders: Holders) -> StoredCheckpoint:
@@ -53,6 +50,5 @@ def pass_over_damage(ranks: Ranks, run: Run, name: str, manifest: Manifest, hold
         if can := any(everyones) and all(good.values()):
             for rank, theirs in enumerate(everyones):
                 for path, problem in theirs:
-                    run.disks.note_damage(placement.disk_of[rank], name, path)
-                    logger.warning("passing over the copy on rank %d's disk: %s", rank, problem)
+                    run.disks.note_damage(rank, name, path, problem)
         return ranks.broadcast(can, bool)

@@ -31,6 +31,11 @@ class Retention(Rules):
         """The rules that a checkpoint was saved with."""
         return cls(**vars(manifest.retention))
 
+    @property
+    def prunes(self) -> bool:
+        """With no rule, everything stays."""
+        return bool(self.keep_last or self.keep_best or self.keep_every)
+
     def ranked(self, checkpoints: Sequence[C]) -> list[C]:
         """Those that have the metric, best first. The earlier step wins a tie."""
         if (metric := self.metric) is None:
@@ -56,8 +61,7 @@ class Retention(Rules):
 
     def mortal(self, checkpoints: Sequence[C]) -> list[C]:
         """Those that stay only while they are among the `contenders`."""
-        prunes = self.keep_last or self.keep_best or self.keep_every
-        return [each for each in checkpoints if not self.is_milestone(each)] if prunes else []
+        return [each for each in checkpoints if not self.is_milestone(each)] if self.prunes else []
 
     def expired(self, checkpoints: Sequence[C]) -> list[C]:
         """Those that no rule keeps."""

@@ -6,6 +6,7 @@ removes on every disk before it goes on, so each disk passes through the same sa
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -34,6 +35,8 @@ from distckpt.run.disks import operations
 from distckpt.run.disks.placement import Holders, Placement
 from distckpt.storage import MissingFileError, Storage, StorageFullError
 from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span
+
+logger = logging.getLogger("distckpt")
 
 
 class Copies(NamedTuple):
@@ -72,10 +75,11 @@ class Disks(Storage):
         """Rank 0's disk."""
         return self._own.reporting_to(self.on_progress)
 
-    def note_damage(self, disk: int, directory: str, path: str) -> None:
-        """That copy is passed over from now on, and the next save replaces it."""
-        self.failed.add((disk, join(directory, path)))
+    def note_damage(self, rank: int, directory: str, path: str, problem: str) -> None:
+        """The copy on that rank's disk is passed over from now on, and the next save replaces it."""
+        self.failed.add((self.placement.disk_of[rank], join(directory, path)))
         self.uneven.add(directory)
+        logger.warning("passing over the copy on rank %d's disk: %s", rank, problem)
 
     def spread_documents(self, directory: str) -> None:
         """Give every disk a committed checkpoint's manifest, pins and late metrics."""

@@ -18,7 +18,7 @@ def leftovers(timeline: Timeline, retention: Retention) -> list[Entry]:
     One that lacks a shard goes when it would if it were whole, since the node with that shard may come back.
     One that a rollback has left behind goes once the run has passed its step.
     """
-    if not timeline.live or not (retention.keep_last or retention.keep_best or retention.keep_every):
+    if not timeline.live or not retention.prunes:
         return []
     lacking = [each for each in timeline.damaged if each.manifest]
     as_if_whole = Timeline(

@@ -198,6 +198,5 @@ def _note_damage(source: StoredCheckpoint, results: dict[int, _Result]) -> bool:
         return False
     for rank, result in results.items():
         for path, problem in result.damaged.items():
-            disks.note_damage(disks.placement.disk_of[rank], source.directory, path)
-            logger.warning("passing over the copy on rank %d's disk: %s", rank, problem)
+            disks.note_damage(rank, source.directory, path, problem)
     return any(each.damaged for each in results.values())
