@@ -4,7 +4,6 @@ torchrun signals a rank's process group and SLURM every process. A worker dies o
 raises in the rank, wherever it happens to be. None of this has a public interface.
 """
 
-import gc
 import mmap
 import multiprocessing
 import os
@@ -18,6 +17,8 @@ from types import FrameType
 from typing import Any
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from distckpt.process.heap import instances
 
 PATIENCE_SECONDS = 5.0
 """How long a signalled worker waits to hear that its rank is stopping, and so still needs it."""
@@ -90,6 +91,5 @@ class WorkerProtection:
 
 def _running_workers() -> Iterator[Any]:
     if hasattr(os, "setpgid") and multiprocessing.active_children():
-        for each in gc.get_objects():
-            if _BaseDataLoaderIter in type(each).__mro__:
-                yield from getattr(each, "_workers", ())
+        for each in instances(_BaseDataLoaderIter):
+            yield from getattr(each, "_workers", ())

@@ -1,6 +1,5 @@
 """The FSDP wrappers that hold a module's parameters from outside it. A submodule has no link to them."""
 
-import gc
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from distckpt.errors import UnsupportedValueError
+from distckpt.process.heap import instances
 from distckpt.state import torch_private
 from distckpt.state.torch_private import imported
 
@@ -27,8 +27,7 @@ def fsdp1_owners(module: nn.Module) -> list[nn.Module]:
         return [each for each in known if each is not None]
     if not any(map(torch_private.has_flattened_parameters, module.modules())):
         return []
-    kind = imported(*torch_private.FSDP1)
-    found = _holding(module, (each for each in gc.get_objects() if issubclass(type(each), kind)))
+    found = _holding(module, instances(imported(*torch_private.FSDP1)))
     if not found:
         raise UnsupportedValueError(
             f"a {type(module).__name__} in the state is part of an FSDP model whose wrapper cannot be found, "
