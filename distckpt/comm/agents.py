@@ -13,7 +13,8 @@ from typing import NamedTuple
 from distckpt.comm.failures import farewell
 from distckpt.comm.store import FAREWELL_SECONDS, Mailboxes, Note, Reply
 from distckpt.errors import Code, Failure, RankTimeoutError
-from distckpt.process.threads import Deadline, Ticker, before_threads_stop, join
+from distckpt.process.exiting import when_program_ends
+from distckpt.process.threads import Deadline, Ticker, join
 
 Progress = Callable[[], None]
 Handler = Callable[[bytes, Progress], bytes]
@@ -160,7 +161,7 @@ class Agent:
         self._thread = threading.Thread(target=self._run, args=(handler,), name="distckpt-agent", daemon=True)
         if handler is not None:
             self._thread.start()
-        before_threads_stop(self._at_exit)
+        when_program_ends(self._at_exit)
 
     def wake(self) -> None:
         """Requests are about to come."""

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from distckpt.errors import Code, Failure, StorageError
 from distckpt.process import forks
-from distckpt.process.threads import Deadline, DeadlinePassed, Worker
+from distckpt.process.threads import Deadline, DeadlinePassed, NoThread, Worker
 from distckpt.storage.base import Content, FileInfo, Listing, Reader, Span, Storage, fetched_once
 
 T = TypeVar("T")
@@ -127,7 +127,7 @@ class StorageThreads:
         with self._lock:
             if self._idle:
                 return self._idle.pop()
-        with suppress(RuntimeError):  # Python 3.12 starts no threads once it is exiting
+        with suppress(NoThread):
             return Worker("distckpt-storage")
         return None
 
@@ -140,13 +140,13 @@ class StorageThreads:
 
 
 @contextmanager
-def _not_inherited(path: str) -> Iterator[None]:
-    forks.open_files.append(ending := f"/{path}")
+def _not_inherited(url: str) -> Iterator[None]:
+    forks.open_files.append(url)
     try:
         yield
     finally:
         with suppress(ValueError):  # in a child that was forked meanwhile
-            forks.open_files.remove(ending)
+            forks.open_files.remove(url)
 
 
 def _report() -> None:
@@ -233,11 +233,11 @@ class BoundedStorage(Storage):
         self.run("sync", path, lambda inner, _: inner.sync_directory(path))
 
     def write(self, path: str, content: Content, size: int) -> None:
-        with _not_inherited(path):
+        with _not_inherited(self.url(path)):
             self.run("write", path, lambda inner, watch: inner.write(path, watch.content(content), size))
 
     def publish(self, path: str, content: Content, size: int | None = None) -> None:
-        with _not_inherited(path):
+        with _not_inherited(self.url(path)):
             self.run("write", path, lambda inner, watch: inner.publish(path, watch.content(content), size))
 
     def duplicate(self, source: str, path: str) -> bool:
@@ -324,7 +324,7 @@ class _OpenFile:
         """The bytes, which are valid until the next read. A failure closes the file."""
         try:
             if self._reader is None:
-                self._stack.enter_context(_not_inherited(self._path))
+                self._stack.enter_context(_not_inherited(self._storage.url(self._path)))
                 self._reader = self._stack.enter_context(self._storage.open(self._path, self._spans))
                 self.read_cached = getattr(self._reader, "read_cached", self.read_cached)
                 self.cache = getattr(self._reader, "cache", self.cache)

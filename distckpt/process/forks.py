@@ -11,27 +11,28 @@ from contextlib import suppress
 from distckpt.storage.base import TEMPORARY_PREFIX
 
 open_files: list[str] = []
-"""How the paths end of the files that may be open now, themselves or under a temporary name."""
+"""The paths or URLs of the files that may be open now, themselves or under a temporary name."""
 
 
 def _in_child() -> None:
-    if not (endings := tuple(open_files)):
-        return
+    paths = list(filter(os.path.isabs, open_files))
     open_files.clear()
-    with suppress(OSError, RuntimeError):
-        targets = {int(name): _target("self", int(name)) for name in os.listdir("/proc/self/fd")}
-        ours = {
-            descriptor: target
-            for descriptor, target in targets.items()
-            if target.endswith(endings) or os.path.basename(target).startswith(TEMPORARY_PREFIX)
-        }
-        if ours:
-            threading.Thread(target=_let_go, args=(ours,), name="distckpt-files", daemon=True).start()
+    if paths:
+        with suppress(OSError, RuntimeError):
+            targets = {int(name): _target("self", int(name)) for name in os.listdir("/proc/self/fd")}
+            threading.Thread(
+                target=_let_go, args=(paths, targets), name="distckpt-files", daemon=True
+            ).start()
 
 
-def _let_go(files: dict[int, str]) -> None:
+def _let_go(paths: list[str], targets: dict[int, str]) -> None:
     """On a mount, only once the parent has: rclone ends an upload when any process closes the file."""
-    parent = str(os.getppid())
+    parent, ours = str(os.getppid()), set(map(os.path.realpath, paths))
+    files = {
+        descriptor: target
+        for descriptor, target in targets.items()
+        if target in ours or os.path.basename(target).startswith(TEMPORARY_PREFIX)
+    }
     while files:
         for descriptor, target in list(files.items()):
             with suppress(OSError):

@@ -139,7 +139,8 @@ def _remove_unwatched_traps() -> None:
 
 
 def _watching(number: int) -> list[SignalWatch]:
-    return [watch for watch in _watches if number in watch.signals]
+    with _lock:
+        return [watch for watch in _watches if number in watch.signals]
 
 
 def _handle(number: int, _frame: FrameType | None) -> None:

@@ -4,8 +4,10 @@ import atexit
 import gc
 import os
 import queue
+import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -30,6 +32,21 @@ _under_way: set[object] = set()
 
 class _Cancelled(Exception):
     pass
+
+
+class NoThread(RuntimeError):
+    """Python would start no thread, as from 3.12 on once it is exiting."""
+
+
+def start(thread: threading.Thread) -> None:
+    """An error from a signal handler, such as torch's for a dead loader worker, stays what it is."""
+    try:
+        thread.start()
+    except RuntimeError as error:
+        *_, (origin, _line) = traceback.walk_tb(error.__traceback__)
+        if origin.f_globals is vars(threading):
+            raise NoThread(*error.args) from None
+        raise
 
 
 def in_parallel(work: Callable[[Job, Callable[[], None]], T], jobs: Sequence[Job], threads: int) -> list[T]:
@@ -79,8 +96,8 @@ class Task(Generic[T]):
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(work,), name=name)
         try:
-            self._thread.start()
-        except RuntimeError:  # Python 3.12 starts no threads once it is exiting
+            start(self._thread)
+        except NoThread:
             self._run(work)
 
     def _run(self, work: Callable[[], T]) -> None:
@@ -111,7 +128,7 @@ def join(thread: threading.Thread, seconds: float | None = None) -> None:
 
     Before Python 3.13, `Thread.join` returns while native libraries still free the thread's own data.
     """
-    if thread.ident is None or thread is threading.current_thread():
+    if thread.ident is None or thread is threading.current_thread() or sys.is_finalizing():
         return
     thread.join(seconds)
     give_up = time.monotonic() + 1
@@ -154,16 +171,16 @@ class Worker:
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread = threading.Thread(target=_work_through, args=(self._jobs,), name=name, daemon=True)
-        self._thread.start()
+        start(self._thread)
         self._unanswered: set[object] = set()
-        self._stop = weakref.finalize(self, self._jobs.put, None)
-        self._stop.atexit = False  # a background save still needs it while the interpreter exits
+        # Not at exit, when a background save still needs it.
+        weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def close(self, wait: bool = True, last: Callable[[], object] | None = None) -> None:
         """End the thread, after it has run `last`. One that is stuck in a call is left behind."""
         if last is not None:
             self._jobs.put((last, queue.SimpleQueue()))
-        self._stop()
+        self._jobs.put(None)
         if wait:
             join(self._thread, 1 if self._unanswered else None)
 
@@ -222,24 +239,6 @@ class Ticker:
         join(self._thread, 1)
 
 
-def before_threads_stop(method: Callable[[], object]) -> None:
-    """Call a bound method at exit, while thread pools, which fsspec's clients need, still accept work.
-
-    `atexit` comes too late for that. This private hook is the one that `concurrent.futures` shuts
-    them down with, and later registrations run first.
-    """
-    import concurrent.futures.thread  # noqa: F401  # registers its hook ahead of ours
-
-    reference, process = weakref.WeakMethod(method), os.getpid()
-
-    def call() -> None:
-        # A forked child, such as a data loader's worker, inherits the hook but not the threads.
-        if os.getpid() == process and (alive := reference()) is not None:
-            alive()
-
-    threading._register_atexit(call)  # type: ignore[attr-defined]
-
-
 @contextmanager
 def delaying_exit() -> Iterator[None]:
     """The exit waits a while for this block."""
@@ -290,8 +289,8 @@ def collector_paused() -> Iterator[None]:
     timer.daemon = True
     try:
         _pauses.add(timer)
-        with suppress(RuntimeError):  # Python 3.12 starts no threads once it is exiting
-            timer.start()
+        with suppress(NoThread):
+            start(timer)
             gc.disable()
         yield
     finally:

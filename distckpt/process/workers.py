@@ -92,4 +92,7 @@ class WorkerProtection:
 def _running_workers() -> Iterator[Any]:
     if hasattr(os, "setpgid") and multiprocessing.active_children():
         for each in instances(_BaseDataLoaderIter):
-            yield from getattr(each, "_workers", ())
+            # A forked rank also inherits the loaders of the notebook that started it.
+            yield from (
+                worker for worker in getattr(each, "_workers", ()) if worker._parent_pid == os.getpid()
+            )

@@ -11,7 +11,8 @@ import threading
 import time
 
 from distckpt.errors import StorageError
-from distckpt.process.threads import before_threads_stop, join
+from distckpt.process.exiting import when_program_ends
+from distckpt.process.threads import join
 from distckpt.storage import Storage, posix
 
 logger = logging.getLogger("distckpt")
@@ -41,7 +42,7 @@ class Hold:
         self._renew()
         self._thread = threading.Thread(target=self._keep_renewing, name="distckpt-watch", daemon=True)
         self._thread.start()
-        before_threads_stop(self.release)
+        when_program_ends(self.release)
 
     def move_to(self, sequence: int) -> None:
         if sequence != self._sequence:

@@ -5,8 +5,9 @@ import threading
 
 from distckpt.comm.failures import Call
 from distckpt.comm.ranks import Ranks
+from distckpt.process.exiting import when_program_ends
 from distckpt.process.switching import quick_switches
-from distckpt.process.threads import Task, before_threads_stop
+from distckpt.process.threads import Task
 from distckpt.run.coordinator import Run
 from distckpt.saving.pipeline import Collected, Saved, store
 from distckpt.saving.staging import Stage
@@ -21,12 +22,12 @@ class Background:
         self.stage = Stage()
         self._task: Task[Saved] | None = None
         self._lock = threading.Lock()
-        self._writing = False
+        self._writing = self._exiting = False
         self._closing: bool | None = None
         """Once the manager has closed: whether the mirror is to be finished."""
         self.watched = False
         """Until the ranks have agreed that the save has ended. One of them may have waited for it alone."""
-        before_threads_stop(self._at_exit)
+        when_program_ends(self._at_exit)
 
     @property
     def ended(self) -> bool:
@@ -44,6 +45,8 @@ class Background:
     def start(self, call: Call, save: Collected) -> None:
         self._writing = self.watched = True
         self._task = Task(lambda: self._store(call, save), "distckpt-save")
+        if self._exiting:  # a save from an `atexit` handler, which nothing else would wait for
+            self._task.join()
 
     def stop_watching(self) -> None:
         self.watched = False
@@ -83,5 +86,6 @@ class Background:
         self._run.close(finish_mirroring)
 
     def _at_exit(self) -> None:
+        self._exiting = True
         if self._task is not None:
             self._task.join()

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch.utils.data import DataLoader
 
+import distckpt
 from distckpt import CheckpointManager
 from tests.core.helpers import Hooked
 from tests.support.ranks import run_alone
@@ -65,3 +67,32 @@ def test_a_worker_gets_the_collector_as_the_program_had_it(tmp_path, enabled):
         return seen
 
     assert run_alone(job) == [enabled]
+
+
+def test_a_worker_keeps_a_file_that_is_only_named_like_one_that_is_being_read(tmp_path):
+    for name in ("weights", "data"):
+        (tmp_path / name).mkdir()
+        save_file(torch.nn.Linear(2, 2).state_dict(), tmp_path / name / "model.safetensors")
+    (tmp_path / "link").symlink_to("weights")
+
+    def job():
+        reached, forked = threading.Event(), threading.Event()
+
+        def hold(real, *args):
+            reached.set()
+            forked.wait()
+            return real(*args)
+
+        intercept(pytest.MonkeyPatch(), "preadv", tmp_path, hold)
+        source, state = tmp_path / "link" / "model.safetensors", {"model": torch.nn.Linear(2, 2)}
+        with open(tmp_path / "data" / "model.safetensors"):
+            (thread := threading.Thread(target=distckpt.load, args=(source, state))).start()
+            reached.wait()
+            batches = iter(DataLoader(range(9), num_workers=1))
+            next(batches)
+            forked.set()
+            thread.join()
+            eventually(lambda: not files_of(batches._workers[0].pid, tmp_path / "weights"))
+            return files_of(batches._workers[0].pid, tmp_path / "data")
+
+    assert run_alone(job) == ["model.safetensors"]

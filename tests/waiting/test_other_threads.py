@@ -10,7 +10,8 @@ import torch
 
 from distckpt import CheckpointManager
 from distckpt.process.activity import Activity
-from tests.support.ranks import run_alone
+from distckpt.process.threads import Task
+from tests.support.ranks import FORK, run_alone
 
 
 @pytest.mark.parametrize("collects", [True, False])
@@ -56,3 +57,43 @@ def test_the_search_for_loader_workers_does_not_break_a_thread_that_builds_a_tup
         return collating.exception(), len(list(batches))
 
     assert run_alone(main) == (None, 4)
+
+
+def test_a_forked_rank_leaves_the_workers_of_its_parents_loader_alone(tmp_path):
+    def rank():
+        own = iter(torch.utils.data.DataLoader(range(4), num_workers=1))
+        CheckpointManager(tmp_path, {"x": {}}, save_on_signals="TERM").close()
+        assert len(list(own)) == 4
+
+    def notebook():
+        batches = iter(torch.utils.data.DataLoader(range(3), num_workers=1))
+        (process := FORK.Process(target=rank)).start()
+        process.join()
+        return process.exitcode, len(list(batches))
+
+    assert run_alone(notebook) == (0, 3)
+
+
+def test_work_is_not_done_twice_if_a_signal_handler_raises_while_its_thread_starts():
+    def main():
+        done, start = [], threading.Thread.start
+
+        def interrupted(thread):
+            start(thread)
+            thread.join()
+            raise RuntimeError("DataLoader worker is killed")
+
+        threading.Thread.start = interrupted
+        with pytest.raises(RuntimeError, match="worker is killed"):
+            Task(lambda: done.append(1), "distckpt-save")
+        return done
+
+    assert run_alone(main) == [1]
+
+
+def test_work_is_done_at_once_if_no_thread_can_be_started():
+    def main():
+        threading.stack_size(1 << 60)
+        return Task(threading.current_thread, "distckpt-save").result() is threading.current_thread()
+
+    assert run_alone(main)

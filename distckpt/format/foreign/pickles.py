@@ -8,10 +8,11 @@ import io
 import pathlib
 import pickle
 import re
+import threading
 import types
 import zipfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ def load_torch(file: str | IO[bytes], url: str, allow_pickle: bool, *, mmap: boo
     try:
         if allow_pickle:
             return torch.load(file, map_location="cpu", weights_only=False, mmap=mmap)
-        with torch.serialization.safe_globals(_safe_globals()):
+        with _ALLOWANCE.granted():
             return _with_arrays(torch.load(file, map_location="cpu", weights_only=True, mmap=mmap))
     except Exception as error:
         text = str(error)
@@ -65,6 +66,43 @@ def needs_pickle(url: str, name: str | None) -> UnsupportedValueError:
         f"{url} holds {what}, and unpickling can run any code. If you trust the file, pass --allow-pickle, "
         "or allow_pickle=True in Python."
     )
+
+
+class _Allowance:
+    """torch has one list of safe globals for all threads. The last read to end puts it back as it was."""
+
+    def __init__(self) -> None:
+        self._lock, self._undo, self._reads = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def granted(self) -> Iterator[None]:
+        with self._lock:
+            if not self._reads:
+                self._grant()
+            self._reads += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._reads -= 1
+                if not self._reads:
+                    self._undo.close()
+
+    def _grant(self) -> None:
+        ours, listed = set(_safe_globals()), set(torch.serialization.get_safe_globals())
+        self._undo.enter_context(torch.serialization.safe_globals(list(ours - listed)))
+        # NumPy's own classes do not mix with our stand-ins, and torch would pick among them by chance.
+        names = set(map(_pickled_name, ours))
+        rivals = [each for each in listed - ours if _pickled_name(each) in names]
+        with torch.serialization.safe_globals(rivals):  # which takes them off the list as it ends
+            self._undo.callback(torch.serialization.add_safe_globals, rivals)
+
+
+_ALLOWANCE = _Allowance()
+
+
+def _pickled_name(entry: Any) -> str:
+    return str(entry[1]) if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
 
 
 def _safe_globals() -> list[Any]:

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable
 
 from distckpt.errors import CheckpointError, CorruptCheckpointError, StepConflictError, StorageError
-from distckpt.process.threads import Deadline, before_threads_stop
+from distckpt.process.exiting import when_program_ends
+from distckpt.process.threads import Deadline
 from distckpt.run.catalog import Catalog, Condition, Entry
 from distckpt.run.history import Timeline
 from distckpt.run.mirror.contents import Goal, MirrorContents
@@ -61,10 +62,10 @@ class Mirror:
         self._deleted: set[str] = set()
         self._awaited: Goal | None = None
         self._reported: Goal | None = None
-        self._stopped = False
+        self._stopped = self._exiting = False
         self._thread = threading.Thread(target=self._run, name="distckpt-mirror", daemon=True)
         self._thread.start()
-        before_threads_stop(self._at_exit)  # runs after the hook of a background save, which comes later
+        when_program_ends(self._at_exit)  # runs after the hook of a background save, which comes later
 
     def follow(self, goal: Goal) -> None:
         """Bring the mirror up to date with the root, in the background."""
@@ -73,6 +74,8 @@ class Mirror:
             self._set_busy(True)
             self._deleted &= {each.save_id for each in goal.local.entries}
             self._changed.notify_all()
+        if self._exiting:  # a save from an `atexit` handler, which nothing else would wait for
+            self._finish()
 
     def claim(self, entry: Entry) -> bool:
         """Whether a checkpoint in the root may be deleted: not while the mirror is still reading it."""
@@ -107,16 +110,8 @@ class Mirror:
     def close(self, finish: bool) -> None:
         """End the thread. With `finish`, what is under way and has not been waited for arrives first."""
         try:
-            if finish and not self._stopped and self._reported is not self._goal:
-                with self._changed:
-                    if self._error:  # the outage may be over, and there is no later try
-                        self._tried = None
-                        self._changed.notify_all()
-                if self._tried is not self._goal:
-                    logger.info("waiting for the mirror %s", self._url)
-                self.flush(lambda: None)
-        except CheckpointError as error:
-            logger.error("%s", error)
+            if finish:
+                self._finish()
         finally:
             with self._changed:
                 self._stopped = True
@@ -125,7 +120,22 @@ class Mirror:
             self._thread.join(1)  # the next manager may be about to make the same copy
 
     def _at_exit(self) -> None:
-        self.close(finish=True)
+        self._exiting = True
+        self._finish()
+
+    def _finish(self) -> None:
+        if self._stopped or self._reported is self._goal:
+            return
+        with self._changed:
+            if self._error:  # the outage may be over, and there is no later try
+                self._tried = None
+                self._changed.notify_all()
+        if self._tried is not self._goal:
+            logger.info("waiting for the mirror %s", self._url)
+        try:
+            self.flush(lambda: None)
+        except CheckpointError as error:
+            logger.error("%s", error)
 
     def _wait_for(self, goal: Goal, progress: Callable[[], None]) -> Exception | None:
         self._deadline.renew()
