@@ -3,7 +3,6 @@
 import importlib
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 
 import distckpt
 from tests.support.ranks import run_ranks, try_ranks
+from tests.support.servers import free_ports
 
 pytest.importorskip("yaml")
 
@@ -173,8 +173,7 @@ def test_the_demo_kills_a_job_and_resumes_it_exactly(tmp_path, environment):
 
 @pytest.mark.slow
 def test_two_nodes_train_together(tmp_path, environment):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        environment["MASTER_PORT"] = str(free.getsockname()[1])
+    environment["MASTER_PORT"] = str(free_ports(1)[0])
     arguments = [CONFIGS / "ddp.yaml", *TINY, "steps=2", f"root={tmp_path}"]
     nodes = [
         subprocess.Popen(

@@ -1,7 +1,6 @@
 """The notebook and the scripts, started as users start them."""
 
 import os
-import socket
 import subprocess
 import sys
 from functools import partial
@@ -13,14 +12,14 @@ import torch
 import distckpt
 from tests.accelerated import notebook
 from tests.support.ranks import run_alone
+from tests.support.servers import free_ports
 
 REPOSITORY = Path(__file__).parents[2]
 CONFIGS = REPOSITORY / "configs" / "accelerate"
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
+    return str(free_ports(1)[0])
 
 
 def execute_on_a_free_port(folder, processes):

@@ -10,6 +10,7 @@ import base64
 import functools
 import itertools
 import os
+import random
 import shutil
 import socket
 import ssl
@@ -19,7 +20,7 @@ import tempfile
 import time
 import urllib.request
 import uuid
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -177,9 +178,17 @@ def unfinished_uploads(place):
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
+    """Ports that stay free until their server is up: the system hands out none this low by itself."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    own = range(20000 + worker % 16 * 500, 20500 + worker % 16 * 500)
+    return list(itertools.islice(filter(_is_free, random.SystemRandom().sample(own, len(own))), count))
+
+
+def _is_free(port):
+    with suppress(OSError), socket.socket() as probe:
+        probe.bind(("127.0.0.1", port))
+        return True
+    return False
 
 
 @functools.cache

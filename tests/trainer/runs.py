@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import tempfile
+import threading
 
 import pytest
 import torch
@@ -11,10 +12,15 @@ import torch.distributed as dist
 
 transformers = pytest.importorskip("transformers")
 
+from tqdm import tqdm  # noqa: E402
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments  # noqa: E402
 
 from distckpt.integrations.transformers import CheckpointCallback, latest_checkpoint  # noqa: E402
 from tests.support.ranks import run_alone, run_ranks, try_ranks  # noqa: E402
+
+# tqdm's own lock would be shared by all forks, and a rank that is killed may be holding it.
+tqdm.set_lock(threading.RLock())
+tqdm.monitor_interval = 0
 
 CONFIG = {"vocab_size": 16, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
 

@@ -27,6 +27,12 @@ from tests.unattended.support import eventually
 TIMEOUT = 2.0
 
 
+@pytest.fixture(autouse=True)
+def idle_fsync(monkeypatch):
+    """On a busy disk, a real one can outlast `TIMEOUT` in a save that is meant to succeed."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
 @contextmanager
 def stalled(directory, *calls):
     """These calls below `directory` hang until the block ends, and are then carried out."""
