@@ -10,11 +10,18 @@
 #   test.sh device [PYTEST_ARGUMENT...]    on a stand-in accelerator, which is no GPU; needs a C++20 compiler
 #   test.sh oldest [PYTEST_ARGUMENT...]    the trainers, on the oldest releases that the extras allow
 #   test.sh lint                           ruff and mypy
+#   test.sh install [xla]                  only makes the environment
 set -euo pipefail
 
 # shellcheck source=launch_scripts/environment.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/environment.sh"
 cd "$REPOSITORY"
+
+only_install=false
+if [[ ${1:-} == install ]]; then
+    only_install=true
+    shift
+fi
 
 lane=default
 case ${1:-} in faults | trainers | slow | servers | xla | device | oldest | lint)
@@ -28,6 +35,7 @@ if [[ $lane == xla ]]; then
 else
     ensure_environment .venv-test "" test,zoo,lint
 fi
+$only_install && exit
 
 run_tests() {
     sync # behind a fresh install's gigabytes, one fsync can outlast the tests' short timeouts
