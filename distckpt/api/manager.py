@@ -28,7 +28,7 @@ from distckpt.loading.pipeline import load_state
 from distckpt.loading.renaming import Rename
 from distckpt.loading.selection import Selection
 from distckpt.process.signals import parse_signals
-from distckpt.process.threads import collector_paused
+from distckpt.process.threads import collector_paused, in_exit_handler
 from distckpt.run.coordinator import Run
 from distckpt.run.history import Timeline
 from distckpt.run.retention import Retention
@@ -191,6 +191,8 @@ class CheckpointManager:
             background.start(call, collected)
         self._stats["pause_seconds"] = time.perf_counter() - started
         self._interval = Interval(step, time.monotonic())
+        if in_exit_handler():  # nothing later would wait for the background save or the mirror
+            self.wait()
         return checkpoint
 
     def maybe_save(self, step: int, metrics: Metrics | Callable[[], Metrics | None] | None = None) -> bool:

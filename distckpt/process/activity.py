@@ -43,11 +43,6 @@ class Activity:
         return not (module.startswith(_COLLECTIVES) or another_rank_failed())
 
 
-def is_idle_in_a_pool(thread: threading.Thread) -> bool:
-    frame = _without_collection(sys._current_frames).get(thread.ident or 0)
-    return frame is None or frame.f_globals.get("__name__") == "concurrent.futures.thread"
-
-
 def _without_collection(read_frames: Callable[[], Any]) -> Any:
     """Call a built-in that reads other threads' frames.
 

@@ -6,46 +6,42 @@ import atexit
 import functools
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable
 
-from distckpt.process.activity import is_idle_in_a_pool
 from distckpt.process.threads import NoThread, start
 
-_WATCH_SECONDS = 0.5
-
-_hooks: list[weakref.WeakMethod[Callable[[], object]]] = []
+_hooks: list[tuple[weakref.WeakMethod[Callable[[], object]], bool]] = []
 _running = threading.Lock()
 
 
-def when_program_ends(method: Callable[[], object]) -> None:
+def when_program_ends(method: Callable[[], object], *, only_waits: bool = False) -> None:
     """Call a bound method once the program's own threads have ended. Later registrations run first.
 
-    `atexit` does not run in a forked rank, and comes after thread pools, which some fsspec clients need,
-    have stopped accepting work. So this uses the private hook that `concurrent.futures` stops them with.
+    One that `only_waits` is also called as soon as the main thread ends, while thread pools, which some
+    fsspec clients need, still accept work. `atexit` is too late for that and does not run in a forked rank,
+    so this uses the private hook that `concurrent.futures` stops its pools with.
     """
-    _hooks.append(weakref.WeakMethod(method))
+    _hooks.append((weakref.WeakMethod(method), only_waits))
     try:
         import concurrent.futures.thread  # noqa: F401  # registers its hook ahead of ours
 
         threading._register_atexit(_after_the_main_thread)  # type: ignore[attr-defined]
     except RuntimeError:  # the main thread has ended already
         if threading.current_thread() not in _program_threads():
-            raise
+            raise  # in a daemon thread or an `atexit` handler, after which nothing would call it
         _postpone()
 
 
 @functools.cache  # once, however many hooks there are
 def _after_the_main_thread() -> None:
-    if not any(hook() for hook in _hooks):
-        return
-    # A pool's thread is watched for a while: it may be about to start work, or be doing a little for us.
-    working, give_up = _program_threads(), time.monotonic() + _WATCH_SECONDS
-    while working and time.monotonic() < give_up:
-        time.sleep(0.02)
-        working = [each for each in working if not is_idle_in_a_pool(each)]
-    (_postpone if working else _run_hooks)()
+    if not _program_threads():
+        _run_hooks()
+    elif any(hook() for hook, _ in _hooks):
+        for hook, only_waits in _hooks[::-1]:
+            if only_waits and (alive := hook()) is not None:
+                alive()
+        _postpone()
 
 
 def _postpone() -> None:
@@ -73,7 +69,7 @@ def _program_threads() -> list[threading.Thread]:
 def _run_hooks() -> None:
     with _running:
         while _hooks:
-            if (alive := _hooks.pop()()) is not None:
+            if (alive := _hooks.pop()[0]()) is not None:
                 alive()
 
 

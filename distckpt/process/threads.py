@@ -138,6 +138,10 @@ def join(thread: threading.Thread, seconds: float | None = None) -> None:
         time.sleep(1e-5)
 
 
+def in_exit_handler() -> bool:
+    return threading.current_thread() is threading.main_thread() and not threading.main_thread().is_alive()
+
+
 class Deadline:
     """Passes when it has not been renewed for `seconds`. Any thread may renew it.
 

@@ -22,12 +22,12 @@ class Background:
         self.stage = Stage()
         self._task: Task[Saved] | None = None
         self._lock = threading.Lock()
-        self._writing = self._exiting = False
+        self._writing = False
         self._closing: bool | None = None
         """Once the manager has closed: whether the mirror is to be finished."""
         self.watched = False
         """Until the ranks have agreed that the save has ended. One of them may have waited for it alone."""
-        when_program_ends(self._at_exit)
+        when_program_ends(self._at_exit, only_waits=True)
 
     @property
     def ended(self) -> bool:
@@ -45,8 +45,6 @@ class Background:
     def start(self, call: Call, save: Collected) -> None:
         self._writing = self.watched = True
         self._task = Task(lambda: self._store(call, save), "distckpt-save")
-        if self._exiting:  # a save from an `atexit` handler, which nothing else would wait for
-            self._task.join()
 
     def stop_watching(self) -> None:
         self.watched = False
@@ -86,6 +84,5 @@ class Background:
         self._run.close(finish_mirroring)
 
     def _at_exit(self) -> None:
-        self._exiting = True
-        if self._task is not None:
-            self._task.join()
+        if (task := self._task) is not None:
+            task.join()

@@ -32,7 +32,7 @@ def test_the_programs_own_entries_stay():
     assert run_alone(main) == ((0.5, [0, 1, 2]), set())
 
 
-def test_a_read_that_ends_does_not_fail_one_in_another_thread():
+def test_a_read_in_another_thread_is_not_failed_by_one_that_ends_nor_inherited_by_a_fork():
     begun, other_ended = threading.Event(), threading.Event()
 
     class Slow(io.BytesIO):
@@ -46,6 +46,7 @@ def test_a_read_that_ends_does_not_fail_one_in_another_thread():
         slow = threads.submit(read, Slow(saved()))
         begun.wait()
         try:
+            assert run_alone(lambda: set(torch.serialization.get_safe_globals()) == before)
             assert read(io.BytesIO(saved())) == (0.5, [0, 1, 2])
         finally:
             other_ended.set()

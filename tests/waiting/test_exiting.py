@@ -10,9 +10,10 @@ ENDINGS = [
     "a_thread_outlives_the_main_one",
     "a_pool_outlives_the_main_thread",
     "a_thread_opens_the_manager_after_the_main_one_has_ended",
-    "an_idle_pool_still_takes_work_while_the_mirror_is_finished",
+    "pools_still_take_work_while_the_mirror_is_finished",
     "an_exit_handler_saves",
     "an_exit_handler_saves_and_closes",
+    "exit_handlers_on_two_ranks_wait_longer_than_the_timeout_for_a_slow_mirror",
 ]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import datetime
 import io
+import os
 import pathlib
 import pickle
 import re
@@ -72,21 +73,27 @@ class _Allowance:
     """torch has one list of safe globals for all threads. The last read to end puts it back as it was."""
 
     def __init__(self) -> None:
-        self._lock, self._undo, self._reads = threading.Lock(), ExitStack(), 0
+        self._lock, self._undo = threading.Lock(), ExitStack()
+        self._reads: set[object] = set()
 
     @contextmanager
     def granted(self) -> Iterator[None]:
         with self._lock:
             if not self._reads:
                 self._grant()
-            self._reads += 1
+            self._reads.add(read := object())
         try:
             yield
         finally:
             with self._lock:
-                self._reads -= 1
+                self._reads.discard(read)
                 if not self._reads:
                     self._undo.close()
+
+    def forget_reads(self) -> None:
+        """In a forked child, which has none of the threads that were reading."""
+        self._lock, self._reads = threading.Lock(), set()
+        self._undo.close()
 
     def _grant(self) -> None:
         ours, listed = set(_safe_globals()), set(torch.serialization.get_safe_globals())
@@ -94,11 +101,13 @@ class _Allowance:
         # NumPy's own classes do not mix with our stand-ins, and torch would pick among them by chance.
         names = set(map(_pickled_name, ours))
         rivals = [each for each in listed - ours if _pickled_name(each) in names]
-        with torch.serialization.safe_globals(rivals):  # which takes them off the list as it ends
+        with torch.serialization.safe_globals(rivals):  # its end is torch's only public way to remove some
             self._undo.callback(torch.serialization.add_safe_globals, rivals)
 
 
 _ALLOWANCE = _Allowance()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_ALLOWANCE.forget_reads)
 
 
 def _pickled_name(entry: Any) -> str:

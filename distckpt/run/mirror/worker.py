@@ -62,10 +62,10 @@ class Mirror:
         self._deleted: set[str] = set()
         self._awaited: Goal | None = None
         self._reported: Goal | None = None
-        self._stopped = self._exiting = False
+        self._stopped = False
         self._thread = threading.Thread(target=self._run, name="distckpt-mirror", daemon=True)
         self._thread.start()
-        when_program_ends(self._at_exit)  # runs after the hook of a background save, which comes later
+        when_program_ends(self._finish, only_waits=True)  # after a background save, which registers later
 
     def follow(self, goal: Goal) -> None:
         """Bring the mirror up to date with the root, in the background."""
@@ -74,8 +74,6 @@ class Mirror:
             self._set_busy(True)
             self._deleted &= {each.save_id for each in goal.local.entries}
             self._changed.notify_all()
-        if self._exiting:  # a save from an `atexit` handler, which nothing else would wait for
-            self._finish()
 
     def claim(self, entry: Entry) -> bool:
         """Whether a checkpoint in the root may be deleted: not while the mirror is still reading it."""
@@ -119,10 +117,6 @@ class Mirror:
         if self._thread.is_alive():
             self._thread.join(1)  # the next manager may be about to make the same copy
 
-    def _at_exit(self) -> None:
-        self._exiting = True
-        self._finish()
-
     def _finish(self) -> None:
         if self._stopped or self._reported is self._goal:
             return
@@ -136,12 +130,15 @@ class Mirror:
             self.flush(lambda: None)
         except CheckpointError as error:
             logger.error("%s", error)
+        except KeyboardInterrupt:
+            self.close(finish=False)
+            raise
 
     def _wait_for(self, goal: Goal, progress: Callable[[], None]) -> Exception | None:
         self._deadline.renew()
         while not self._deadline.passed:
             with self._changed:
-                if self._changed.wait_for(lambda: self._tried is goal, 0.1):
+                if self._changed.wait_for(lambda: self._tried is goal or self._tried is self._goal, 0.1):
                     return self._error
             progress()
         return StorageError(f"it made no progress for {self._deadline.seconds:g} s.")
