@@ -19,18 +19,13 @@ from distckpt import CheckpointManager, StorageError
 from distckpt.process.bounded import BoundedStorage
 from distckpt.storage import Storage, posix
 from tests.core.helpers import fails, names, steps
+from tests.faults.conftest import idle_fsync  # noqa: F401  # on a busy disk, a real one can outlast TIMEOUT
 from tests.faults.operations import READS, WRITES, At, watching
 from tests.support.ranks import run_alone, run_ranks
 from tests.support.stores import intercept
 from tests.unattended.support import eventually
 
 TIMEOUT = 2.0
-
-
-@pytest.fixture(autouse=True)
-def idle_fsync(monkeypatch):
-    """On a busy disk, a real one can outlast `TIMEOUT` in a save that is meant to succeed."""
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @contextmanager
