@@ -31,7 +31,7 @@ from distckpt.format.manifest import (
     storable_metrics,
 )
 from distckpt.run import messages, pruning, reruns, slimming
-from distckpt.run.catalog import Condition, Entry
+from distckpt.run.catalog import UNKNOWN_SEQUENCE, Condition, Entry
 from distckpt.run.commit import Draft
 from distckpt.run.disks import upkeep
 from distckpt.run.disks.placement import Placement
@@ -192,15 +192,9 @@ class Coordinator:
             intact = self._intact()
             old = self._reusable if reuse else None
             name = self._catalog.free_name(step)  # before the sweep, as an async save has announced it
-            newest = self.history.newest_sequence
-            pruning.remove(self._catalog, pruning.abandoned(self._catalog, newest))
+            sequence = self._next_sequence()  # before the sweep too, which removes markers
+            pruning.remove(self._catalog, pruning.abandoned(self._catalog, self.history.newest_sequence))
             self._require_room(0 if old else size)
-            # Later commits may be out of sight: in a mirror that is down, behind a broken link, or on the
-            # disk of a machine that the run has left and may return to. Only the clock gets ahead of those.
-            unsure = (
-                self._mirror or self._saw_unordered or self.history.root.spans_disks
-            ) and not self._saved
-            sequence = max(newest + 1, time.time_ns() // 1000 if unsure else 0)
             self._draft = Draft(self.history.root, name, save_id, sequence, self._timeout)
             self._draft.create(folders)
         return Destination(name, size, (old.name, old.manifest) if old and old.manifest else None, intact)
@@ -334,6 +328,21 @@ class Coordinator:
     def _update_mirror(self) -> None:
         if self._mirror:
             self._mirror.follow(Goal(self.history.local(), frozenset(self._known), self._floor))
+
+    def _next_sequence(self) -> int:
+        """Later commits may be out of sight, and only the clock gets ahead of those.
+
+        They may be in a mirror that is down, behind a broken link, or on the disk of a machine that the run
+        has left and may return to. A marker that is further ahead was left by a job that had cause to think
+        so, and its directory stays until a commit overtakes it.
+        """
+        following = self.history.newest_sequence + 1
+        if self._saved:
+            return following
+        writers = (each.writer for each in self._catalog.unsettled() if each.writer)
+        is_behind = any(following < each.sequence < UNKNOWN_SEQUENCE for each in writers)
+        unsure = self._mirror or self._saw_unordered or self.history.root.spans_disks or is_behind
+        return max(following, time.time_ns() // 1000 if unsure else 0)
 
     def _require_room(self, size: int) -> None:
         root = self.history.root

@@ -87,10 +87,14 @@ def _work(job, root, journal, life, rank, dice, last):
         checkpoint = job.commit(step, version)
         journal.add("saved", life, [step, version])
         if rank == 0:
-            assert leftovers(root, [checkpoint]) == []
+            assert not (left := leftovers(root, [checkpoint])), f"{left} left over: {describe(root)}"
         if last and number == 1:
             break
     job.close()
+
+
+def describe(root):
+    return sorted(str(path.relative_to(root)) for path in root.rglob("*")), damaged_in(root)
 
 
 def judge(lines):

@@ -199,7 +199,12 @@ def test_a_rank_that_writes_on_behind_the_clean_up_leaves_no_folders(root, monke
     run_ranks(2, run)
 
 
-def test_leftovers_of_many_kills_in_a_row_go_with_the_next_commit(root):
+@pytest.mark.parametrize(
+    ("kills", "directories"),
+    [((2, 8, 2, 12, 5), 6), ((1, 8), 2), ((1, 8, 8, 2), 4)],
+    ids=["markers", "a marker numbered by the clock", "more on top of that"],
+)
+def test_leftovers_of_many_kills_in_a_row_go_with_the_next_commit(root, kills, directories):
     def save_and_die(number):
         job = Job(root, keep_last=1)
         step = job.resume() + 1
@@ -207,8 +212,8 @@ def test_leftovers_of_many_kills_in_a_row_go_with_the_next_commit(root):
             return job.commit(step)
 
     fill(root, [1])
-    for number in (2, 8, 2, 12, 5):  # at 2, the marker exists and is empty
+    for number in kills:  # at 1, the directory is empty; at 2, its marker is
         assert in_a_fork(save_and_die, number) == -signal.SIGKILL
-    assert len(os.listdir(root)) == 6
+    assert len(os.listdir(root)) == directories
     assert in_a_fork(save_and_die, -1) == 0
     assert leftovers(root, list_checkpoints(root)) == []
