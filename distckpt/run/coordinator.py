@@ -49,6 +49,8 @@ from distckpt.storage import Storage
 logger = logging.getLogger("distckpt")
 
 _SMALL_BACKLOG = 2
+_FIRST_BY_CLOCK = 10**15
+"""The clock in 2001, in microseconds. No count of saves gets this far."""
 
 
 @dataclass(frozen=True)
@@ -192,7 +194,7 @@ class Coordinator:
             intact = self._intact()
             old = self._reusable if reuse else None
             name = self._catalog.free_name(step)  # before the sweep, as an async save has announced it
-            sequence = self._next_sequence()  # before the sweep too, which removes markers
+            sequence = self._next_sequence()  # also before the sweep, which removes the markers that it reads
             pruning.remove(self._catalog, pruning.abandoned(self._catalog, self.history.newest_sequence))
             self._require_room(0 if old else size)
             self._draft = Draft(self.history.root, name, save_id, sequence, self._timeout)
@@ -330,17 +332,19 @@ class Coordinator:
             self._mirror.follow(Goal(self.history.local(), frozenset(self._known), self._floor))
 
     def _next_sequence(self) -> int:
-        """Later commits may be out of sight, and only the clock gets ahead of those.
+        """One past the newest commit, or the time in microseconds if later commits may be out of sight.
 
-        They may be in a mirror that is down, behind a broken link, or on the disk of a machine that the run
-        has left and may return to. A marker that is further ahead was left by a job that had cause to think
-        so, and its directory stays until a commit overtakes it.
+        Only the first save after a start or a load takes the time. Such commits may be in a mirror that is
+        down, behind a broken link, purged from their directory, or on the disk of a machine that the run has
+        left and may return to. If a killed save took the time, so do we: counting never overtakes its marker.
         """
         following = self.history.newest_sequence + 1
         if self._saved:
             return following
         writers = (each.writer for each in self._catalog.unsettled() if each.writer)
-        is_behind = any(following < each.sequence < UNKNOWN_SEQUENCE for each in writers)
+        is_behind = any(
+            max(following, _FIRST_BY_CLOCK) < each.sequence < UNKNOWN_SEQUENCE for each in writers
+        )
         unsure = self._mirror or self._saw_unordered or self.history.root.spans_disks or is_behind
         return max(following, time.time_ns() // 1000 if unsure else 0)
 
