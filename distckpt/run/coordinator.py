@@ -194,7 +194,7 @@ class Coordinator:
             intact = self._intact()
             old = self._reusable if reuse else None
             name = self._catalog.free_name(step)  # before the sweep, as an async save has announced it
-            sequence = self._next_sequence()  # also before the sweep, which removes the markers that it reads
+            sequence = self._next_sequence()  # before the sweep takes the last sign of commits out of sight
             pruning.remove(self._catalog, pruning.abandoned(self._catalog, self.history.newest_sequence))
             self._require_room(0 if old else size)
             self._draft = Draft(self.history.root, name, save_id, sequence, self._timeout)
@@ -332,20 +332,18 @@ class Coordinator:
             self._mirror.follow(Goal(self.history.local(), frozenset(self._known), self._floor))
 
     def _next_sequence(self) -> int:
-        """One past the newest commit, or the time in microseconds if later commits may be out of sight.
+        """One past the newest commit, or the time in microseconds.
 
-        Only the first save after a start or a load takes the time. Such commits may be in a mirror that is
-        down, behind a broken link, purged from their directory, or on the disk of a machine that the run has
-        left and may return to. If a killed save took the time, so do we: counting never overtakes its marker.
+        The first save after a start or a load uses the time if later commits may be out of sight: in a mirror
+        that is down, behind a broken link, purged from their directory, or on the disk of a machine that the
+        run has left. It also does after an unfinished save that did, as counting never overtakes that marker.
         """
         following = self.history.newest_sequence + 1
         if self._saved:
             return following
-        writers = (each.writer for each in self._catalog.unsettled() if each.writer)
-        is_behind = any(
-            max(following, _FIRST_BY_CLOCK) < each.sequence < UNKNOWN_SEQUENCE for each in writers
-        )
-        unsure = self._mirror or self._saw_unordered or self.history.root.spans_disks or is_behind
+        marked = (each.writer.sequence for each in self._catalog.unsettled() if each.writer)
+        behind_clock = any(max(following, _FIRST_BY_CLOCK) < each < UNKNOWN_SEQUENCE for each in marked)
+        unsure = self._mirror or self._saw_unordered or self.history.root.spans_disks or behind_clock
         return max(following, time.time_ns() // 1000 if unsure else 0)
 
     def _require_room(self, size: int) -> None:

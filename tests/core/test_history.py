@@ -1,9 +1,11 @@
 """What the world does around a job: folders moved away, purges, reruns, and a second manager."""
 
 import errno
+import json
 import os
 import queue
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -21,10 +23,11 @@ from distckpt import (
 )
 from distckpt.cli import main
 from distckpt.format import stored, writer
+from distckpt.run.commit import Draft
 from distckpt.storage import retry
 from distckpt.storage.local import LocalStorage
 from tests.core.helpers import Hooked, names, raiser, steps
-from tests.faults.operations import CHANGES, READS, watching
+from tests.faults.operations import CHANGES, READS, in_a_fork, watching
 from tests.support.models import build, train
 from tests.support.ranks import run_ranks
 from tests.support.stores import intercept, refusal
@@ -104,6 +107,29 @@ def test_a_save_follows_checkpoints_that_were_behind_broken_links(root, tmp_path
     fill(root, [50])
     assert "step-00000004 is a link that leads nowhere" in caplog.text
     (tmp_path / "unmounted").rename(archive)
+    assert resumed(root) == (50, 50)
+
+
+@pytest.mark.parametrize("silent_for", [0, 10**6], ids=["a fresh marker", "an expired one"])
+def test_a_killed_save_passes_on_that_checkpoints_were_out_of_sight(root, tmp_path, silent_for):
+    def save_and_die():
+        with Run(root) as run:
+            run.resume()
+            Draft.check = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            run.save(40)
+
+    fill(root, [1, 2, 3, 4])
+    (archive := tmp_path / "archive").mkdir()
+    for name in names(root)[1:]:
+        (root / name).rename(archive / name)
+        (root / name).mkdir()
+    assert in_a_fork(save_and_die) == -signal.SIGKILL
+    assert names(root) == ["step-00000001", "step-00000040"]
+    (marker,) = root.glob("*/in-progress-*")
+    writer = json.loads(marker.read_text())
+    marker.write_text(json.dumps(writer | {"updated": writer["updated"] - silent_for}))
+    fill(root, [50])
+    shutil.copytree(archive, root, dirs_exist_ok=True)
     assert resumed(root) == (50, 50)
 
 
