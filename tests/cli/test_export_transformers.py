@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from distckpt import CheckpointManager
 from distckpt.convert.export import files as export_files
 from tests.cli.support import save
-from tests.support.models import wrap
+from tests.support.models import aligned, wrap
 from tests.support.ranks import run_ranks
 
 transformers = pytest.importorskip("transformers")
@@ -89,7 +89,7 @@ def test_a_model_trained_under_fsdp2_loads_with_the_same_logits(cli, tmp_path, m
         model = pretrained(tmp_path / folder, getattr(transformers, loader))
         assert model.config.architectures == [type(untrained).__name__]
         with torch.no_grad():
-            assert torch.equal(model(**batch).logits, logits)
+            assert torch.equal(aligned(model)(**batch).logits, logits)
 
 
 def test_a_tied_embedding_is_written_as_save_pretrained_writes_it(cli, tmp_path):
@@ -108,7 +108,7 @@ def test_ties_that_transformers_does_not_know_of_lose_nothing(cli, tmp_path, in_
     model.lm_head.weight = model.transformer.wte.weight
     model.transformer.h[1].mlp = model.transformer.h[0].mlp
     cli("export", save(tmp_path / "run", {"model": model}), tmp_path / "out")
-    assert torch.equal(pretrained(tmp_path / "out")(TOKENS).logits, model.eval()(TOKENS).logits)
+    assert torch.equal(aligned(pretrained(tmp_path / "out"))(TOKENS).logits, model.eval()(TOKENS).logits)
 
 
 @pytest.mark.parametrize(("flags", "dtype"), [([], "float32"), (["--dtype", "float16"], "float16")])

@@ -11,7 +11,7 @@ from tests.state.harness import on
 from tests.state.test_changes import on_meta
 from tests.state.test_real_models import downloaded
 from tests.state.test_weights import TOKENS, bytes_read
-from tests.support.models import wrap
+from tests.support.models import aligned, wrap
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux")]
 
@@ -52,7 +52,7 @@ def test_each_rank_reads_its_share_and_gets_from_pretraineds_logits(name):
         assert record.missing + record.unexpected == ("model/wav2vec2.masked_spec_embed",) * lacks
         assert read < 1.05 * own and memory < 256 << 20
         with torch.no_grad():
-            assert torch.equal(model(**batch).logits, kind.from_pretrained(folder)(**batch).logits)
+            assert torch.equal(model(**batch).logits, aligned(kind.from_pretrained(folder))(**batch).logits)
         return f"read {read / 1e6:.1f} of {record.size_bytes / 1e6:.1f} MB, {memory / 2**20:.1f} MiB more"
 
     print(name, *on(2, run), sep="\n")

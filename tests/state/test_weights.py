@@ -26,7 +26,7 @@ from distckpt import (
 )
 from tests.state.harness import build, load, on, save
 from tests.state.test_changes import on_meta, suggested
-from tests.support.models import Net, assert_same, seed_all, whole, wrap
+from tests.support.models import Net, aligned, assert_same, seed_all, whole, wrap
 from tests.support.ranks import run_ranks
 
 TOKENS = torch.arange(16).view(2, 8)
@@ -259,7 +259,7 @@ def pretrained(name, folder):
     transformers = pytest.importorskip("transformers")
     saved, loaded = (getattr(transformers, kind) for kind in MODELS[name][:2])
     saved(config := saved.config_class(**MODELS[name][2])).save_pretrained(folder, max_shard_size="20KB")
-    return lambda: loaded(config).eval(), loaded.from_pretrained(folder)
+    return lambda: loaded(config).eval(), aligned(loaded.from_pretrained(folder))
 
 
 def sharded(model):

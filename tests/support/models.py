@@ -148,6 +148,13 @@ def whole(state):
     return result
 
 
+def aligned(model):
+    """A copy in torch's own memory. `from_pretrained` leaves the weights at their offsets in a mapped file,
+    and some CPUs round a product differently there.
+    """
+    return copy.deepcopy(model)
+
+
 def assert_same(actual, expected, path="state"):
     """Equal in type, dtype, shape and every bit. The order of a dict's keys does not count."""
     if isinstance(expected, torch.Tensor):
