@@ -64,7 +64,7 @@ slow)
     ;;
 servers)
     launch_scripts/install_servers.sh
-    run_tests -m servers --numprocesses 0 -rs "$@" # each worker would start servers of its own
+    run_tests -m servers --numprocesses 2 --dist loadgroup -rs "$@" # tests/conftest.py makes the groups
     ;;
 xla)
     run_tests -m xla "$@"

@@ -13,6 +13,8 @@ os.environ.update(
     TOKENIZERS_PARALLELISM="false",
 )
 
+import pytest
+
 # Imported once here, so that forked ranks start at once.
 import torch
 import torch._dynamo
@@ -29,3 +31,12 @@ os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts out ignoring it
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+def pytest_collection_modifyitems(items):
+    """One worker starts the storage servers, and uses the cores while the other waits for its clusters."""
+    for item in items:
+        if item.get_closest_marker("servers"):
+            group = "clusters" if item.path.parent.name == "cluster" else "storage"
+            item.add_marker(pytest.mark.xdist_group(group))
